@@ -1,0 +1,52 @@
+"""Registers `torch.ops.prefixkv.*`, which `torch.compile` treats as opaque. Callers check the arguments first.
+
+`torch.library.custom_op` would do the same, but its first call imports the compiler, which takes seconds.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from prefixkv.attention._backend import Cache, Scoring, Tables, choose, load
+
+
+def _write_kv(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: float, v_scale: float, backend: str
+) -> None:
+    cache = Cache(k_cache, v_cache, k_scale, v_scale)
+    load(choose(backend, k.device)).Write(slots, cache)(k, v, cache)
+
+
+def _paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_tables: Tensor,
+    query_start: Tensor,
+    seq_lens: Tensor,
+    shared: Tensor | None,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    k_scale: float,
+    v_scale: float,
+    backend: str,
+) -> None:
+    cache = Cache(k_cache, v_cache, k_scale, v_scale)
+    tables = Tables(block_tables, query_start, seq_lens, shared)
+    attend = load(choose(backend, q.device)).Attend(tables, cache, q.shape[0], window)
+    attend(q, cache, Scoring(scale, softcap, sinks, alibi_slopes), out, lse)
+
+
+for _name, _op, _mutated in (
+    ("prefixkv::write_kv", _write_kv, ("k_cache", "v_cache")),
+    ("prefixkv::paged_attention", _paged_attention, ("out", "lse")),
+):
+    torch.library.define(_name, torch.library.infer_schema(_op, mutates_args=_mutated))
+    torch.library.impl(_name, "default", _op)
+    torch.library.register_fake(_name, lambda *args: None)

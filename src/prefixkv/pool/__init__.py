@@ -1,0 +1,8 @@
+"""The KV tensors, and the device work of a step."""
+
+from prefixkv.pool._batch import Batch
+from prefixkv.pool._buffers import FixedBuffers
+from prefixkv.pool._groups import layer_groups
+from prefixkv.pool._pool import KVPool
+
+__all__ = ["Batch", "FixedBuffers", "KVPool", "layer_groups"]
