@@ -5,10 +5,28 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 import torch
 from torch import Tensor
 
-from prefixkv.attention._backend import Cache, Scoring, Tables, choose, load
+from prefixkv.attention._backend import Attender, Cache, Scoring, Tables, choose, load
+
+# The last few CPU schedules, by everything that they depend on. Every layer of a step passes the same tables.
+_recent: deque[tuple[object, Attender]] = deque(maxlen=8)
+
+
+def _attender(backend: str, tables: Tables, cache: Cache, tokens: int, window: int | None) -> Attender:
+    if backend != "cpu":
+        return load(backend).Attend(tables, cache, tokens, window)
+    values = [None if table is None else (table.dtype, table.shape, table.numpy().tobytes()) for table in tables]
+    key = tokens, window, cache.k.shape, cache.v_dim, cache.dtype, torch.get_num_threads(), values
+    for known, attend in tuple(_recent):
+        if known == key:
+            return attend
+    attend = load(backend).Attend(tables, cache, tokens, window)
+    _recent.appendleft((key, attend))
+    return attend
 
 
 def _write_kv(
@@ -39,7 +57,7 @@ def _paged_attention(
 ) -> None:
     cache = Cache(k_cache, v_cache, k_scale, v_scale)
     tables = Tables(block_tables, query_start, seq_lens, shared)
-    attend = load(choose(backend, q.device)).Attend(tables, cache, q.shape[0], window)
+    attend = _attender(choose(backend, q.device), tables, cache, q.shape[0], window)
     attend(q, cache, Scoring(scale, softcap, sinks, alibi_slopes), out, lse)
 
 

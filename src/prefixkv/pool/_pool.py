@@ -227,7 +227,7 @@ class KVPool:
         batch = Batch(self, upload(layout, shared, self.block_size, self.device, buffers))
         if len(layout.copies):
             sources, destinations = torch.tensor(layout.copies).to(self.device, non_blocking=True).unbind(1)
-            self._words()[:, destinations] = self._words().index_select(1, sources)
+            self._words()[:, destinations] = self._words()[:, sources]
         return batch
 
     def read_blocks(self, ids: ArrayLike) -> Tensor:

@@ -41,6 +41,6 @@ WRITE = _record(_CACHE + "new_k new_v new_k_token new_k_head new_v_token new_v_h
 ATTEND = _record(
     _CACHE + "q q_token q_head out out_token out_head lse sinks slopes "
     "tasks num_tasks entries merges num_merges order tables width block_size window "
-    "kv_heads group dim v_dim k_order v_order partials scratch scratch_bytes",
+    "kv_heads group dim v_dim k_order v_order scratch_bytes scratch partials",
     "scale softcap v_scale",
 )

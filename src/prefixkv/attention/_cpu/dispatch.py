@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from functools import cache
 from importlib import import_module
@@ -16,8 +17,9 @@ from prefixkv.attention._cpu import fused
 from prefixkv.attention._cpu.abi import CHUNK
 from prefixkv.attention._spans import Span, read_groups, read_spans
 
-# From this many queries on, gathering a sequence's pages is a small part of the work.
-LONG_PREFILL = 256
+# From this many queries on, gathering a sequence's pages is a small part of the work, and torch gains from vectors
+# wider than ours or from matrix units. With AVX2 it has neither, and measures slower than our kernel at any length.
+LONG_PREFILL = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX2" else 256
 
 
 @cache

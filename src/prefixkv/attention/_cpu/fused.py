@@ -22,8 +22,10 @@ def _gather(pages: Tensor, blocks: Tensor, span: Span, dtype: torch.dtype) -> Te
     size = pages.shape[1]
     blocks = blocks[span.first_key // size : -(-span.length // size)]
     start = span.first_key % size
-    gathered = pages.permute(2, 0, 1, 3).index_select(1, blocks).flatten(1, 2)
-    return gathered[None, :, start : start + span.length - span.first_key].to(dtype)
+    gathered = pages.new_empty((pages.shape[2], len(blocks), size, pages.shape[3]))
+    # Along any axis but the first, `index_select` would start by copying the whole pool.
+    torch.index_select(pages, 0, blocks, out=gathered.permute(1, 2, 0, 3))
+    return gathered.flatten(1, 2)[None, :, start : start + span.length - span.first_key].to(dtype)
 
 
 def attend_span(

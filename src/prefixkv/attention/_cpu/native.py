@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import threading
 
 import numpy as np
 import torch
@@ -23,6 +24,22 @@ _NO_WINDOW = 2**40
 # Below these sizes, waking a second thread costs more than it saves.
 _PARALLEL_PRODUCTS = 100_000
 _PARALLEL_ELEMENTS = 50_000
+
+
+class _Workspace(threading.local):
+    """Each calling thread's temporary memory. It is kept, since new pages can cost as much as the attention."""
+
+    size = address = 0
+
+    def reserve(self, size: int) -> int:
+        """The address of at least `size` bytes, on a cache line's boundary."""
+        if size > self.size:
+            self._memory = np.empty(size + size // 4 + 64, np.uint8)
+            self.size, self.address = size + size // 4, -(-self._memory.ctypes.data // 64) * 64
+        return self.address
+
+
+_workspace = _Workspace()
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -74,20 +91,20 @@ class NativeAttend:
         pieces = 1 if threads == 1 else -(-4 * threads // cache.kv_heads)
         plan = Schedule(spans, groups, padding, window, group, pieces)
         k_order, v_order = (packing(dim, cache.dtype is torch.bfloat16) for dim in (cache.dim, cache.v_dim))
-        partials = torch.empty((len(plan.entries), heads, len(v_order) + abi.LANES), dtype=torch.float32, device="cpu")
+        partials = len(plan.entries) * heads * (len(v_order) + abi.LANES)
         scratch_bytes = kernels.scratch_bytes(group, plan.most_tokens, cache.dim, cache.v_dim)
-        scratch = torch.empty((threads, scratch_bytes), dtype=torch.uint8, device="cpu")
-        self._alive = blocks, plan, partials, scratch  # the record holds only their addresses
+        self._partials_at, self._bytes = threads * scratch_bytes, threads * scratch_bytes + 4 * partials
+        self._alive = blocks, plan  # the record holds only their addresses
         self._fixed = (
             *(plan.tasks.ctypes.data, len(plan.tasks), plan.entries.ctypes.data),
             *(plan.merges.ctypes.data, len(plan.merges), plan.order.ctypes.data),
             *(blocks.ctypes.data, blocks.shape[1], cache.block_size, window),
             *(cache.kv_heads, group, cache.dim, cache.v_dim, k_order.ctypes.data, v_order.ctypes.data),
-            *(partials.data_ptr(), scratch.data_ptr(), scratch_bytes),
+            scratch_bytes,
         )
         self._attend, self._merge = kernels.attend_kernel(cache.dtype), kernels.merge_kernel()
         self._threads = threads if plan.pairs * heads * cache.dim >= _PARALLEL_PRODUCTS else 1
-        self._merge_threads = threads if partials.numel() >= _PARALLEL_ELEMENTS else 1
+        self._merge_threads = threads if partials >= _PARALLEL_ELEMENTS else 1
         self._unit = 256.0 if cache.dtype is torch.float8_e4m3fn else 1.0  # see `tiles._load_chunk`
 
     def __call__(self, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
@@ -97,13 +114,14 @@ class NativeAttend:
         scale, softcap, sinks, slopes = scoring
         sinks, slopes = _floats(sinks), _floats(slopes)
         (q_token, q_head, _), (out_token, out_head, _) = q.stride(), result.stride()
+        scratch = _workspace.reserve(self._bytes)
         record = _ATTEND.pack(
             0, 0, cache.k.data_ptr(), cache.v.data_ptr(), *cache.byte_strides,
             q.data_ptr(), 4 * q_token, 4 * q_head, result.data_ptr(), 4 * out_token, 4 * out_head,
             0 if lse is None else lse.data_ptr(),
             0 if sinks is None else sinks.data_ptr(),
             0 if slopes is None else slopes.data_ptr(),
-            *self._fixed,
+            *self._fixed, scratch, scratch + self._partials_at,
             scale * cache.k_scale * self._unit * (1 / softcap if softcap else LOG2E),
             softcap * LOG2E if softcap else 0.0,
             cache.v_scale * self._unit,

@@ -36,7 +36,7 @@ def _executor(pid: int) -> ThreadPoolExecutor:
 
 def run(kernel: Any, record: bytes, threads: int) -> None:
     """Call `kernel` on `threads` threads that share one writable copy of `record`, and wait for them."""
-    call = ctypes.create_string_buffer(record)
+    call = (ctypes.c_char * len(record)).from_buffer_copy(record)
     if threads == 1:
         kernel.ctypes(call)
     elif parallel := _openmp():

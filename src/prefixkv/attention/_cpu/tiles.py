@@ -34,6 +34,7 @@ from prefixkv.attention._cpu.simd import (
 )
 
 FP32, FP16, BF16, E4M3, E5M2 = types.float32, types.int16, types.uint16, types.int8, types.uint8
+_CACHE_LINE = 64
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
 
 
@@ -117,7 +118,7 @@ def score_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, q: Any, scores
     """`scores[h * SPLIT + t] = q[h] . rows[t]` for TILE keys and up to HEADS heads; `q` is `[chunk, HEADS, 16]`."""
 
     def emit(count: int) -> None:
-        keys = 2 if count == HEADS else 4
+        keys = 2 if count > 2 else 4
         with cgutils.for_range_slice(b, I64(0), I64(TILE), I64(keys)) as (first, _):
             now = [_item(b, rows, first, key) for key in range(keys)]
             later = [_item(b, rows, first, AHEAD + key) for key in range(keys)]
@@ -133,8 +134,9 @@ def score_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, q: Any, scores
                         for key in range(keys):
                             _add_product(b, sums[head * keys + key], query, chunks[key][part])
             for start in range(0, len(sums), 4):
-                totals = _four_totals(b, [b.load(variable) for variable in sums[start : start + 4]])
-                for lane in range(0, 4, keys):
+                four = [b.load(variable) for variable in sums[start : start + 4]]
+                totals = _four_totals(b, (four * 2)[:4])
+                for lane in range(0, len(four), keys):
                     run = shuffle(b, totals, totals, list(range(lane, lane + keys)))
                     emit_store(b, scores, b.add(first, I64((start + lane) // keys * SPLIT)), run)
 
@@ -145,13 +147,28 @@ def score_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, q: Any, scores
 def weigh_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, weights: Any, sums: Any) -> None:
     """`sums[h] += weights[h * SPLIT + t] * rows[t]` over TILE values; `sums` is `[chunk, HEADS, 16]`."""
 
+    size = tag.bitwidth // 8
+    row_bytes = b.mul(b.and_(b.add(dim, I64(CHUNK - 1)), I64(-CHUNK)), I64(size))
+
+    def prefetch(row: Any, offset: Any) -> None:
+        """Request two more chunks of the next tile, row by row. Memory is much slower in the order we read it."""
+        i, at = b.load(row), b.load(offset)
+        for line in range(0, 2 * CHUNK * size, _CACHE_LINE):
+            emit_prefetch(b, b.add(_item(b, rows, i), b.add(at, I64(line))))
+        at = b.add(at, I64(2 * CHUNK * size))
+        wrapped = b.icmp_signed(">=", at, row_bytes)
+        b.store(b.add(i, b.zext(wrapped, I64)), row)
+        b.store(b.select(wrapped, b.sub(at, row_bytes), at), offset)
+
     def emit(count: int) -> None:
+        cursor = _variable(b, I64(AHEAD)), _variable(b, I64(0))
         with _chunks(b, tag, dim) as (at, offset):
             packed = b.gep(sums, [b.mul(at, I64(HEADS))])
             running = [_variable(b, emit_load(b, packed, I64(i * LANES))) for i in range(2 * count)]
             with cgutils.for_range_slice(b, I64(0), I64(TILE), I64(4)) as (first, _):
                 for key in range(4):
-                    emit_prefetch(b, b.add(_item(b, rows, first, AHEAD + key), offset))
+                    if key % 2 == 0:
+                        prefetch(*cursor)
                     chunk = _load_chunk(b, tag, b.add(_item(b, rows, first, key), offset))
                     for head in range(count):
                         weight = emit_splat(b, _item(b, weights, first, head * SPLIT + key))
