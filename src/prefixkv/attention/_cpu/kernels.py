@@ -40,7 +40,7 @@ from prefixkv.attention._cpu.simd import (
     tanh,
     total,
 )
-from prefixkv.attention._cpu.tiles import score_strip, score_tile, weigh_strip, weigh_tile, widen_row
+from prefixkv.attention._cpu.tiles import prefetch_row, score_strip, score_tile, weigh_strip, weigh_tile, widen_row
 
 _TAGS = {
     torch.float32: np.float32(0),
@@ -211,8 +211,8 @@ def _attend_tokens(a: Any, task: Any, kv_head: int, scratch: int, tag: Any) -> N
     group, dim, v_dim = a.group, _round_up(a.dim, CHUNK), _round_up(a.v_dim, CHUNK)
     entries = longs(a.entries + 8 * abi.ENTRY_FIELDS * task[abi.FIRST])
     rows = task[abi.COUNT] * group
-    k_rows, v_rows = scratch, scratch + 8 * (WIDE_TILE + AHEAD)
-    scores = floats(v_rows + 8 * (WIDE_TILE + AHEAD))
+    k_rows, v_rows = scratch, scratch + 16 * WIDE_TILE
+    scores = floats(v_rows + 16 * WIDE_TILE)
     keys = skip(scores, (WIDE_TILE + 1) * PANEL)
     values = skip(keys, WIDE_TILE * dim)
     v_stride = v_dim + CHUNK  # room for the last strip, and no power of two, whose rows would share cache sets
@@ -234,15 +234,21 @@ def _attend_tokens(a: Any, task: Any, kv_head: int, scratch: int, tag: Any) -> N
 
     for low in range(task[abi.LOW], task[abi.HIGH], WIDE_TILE):
         count = min(WIDE_TILE, task[abi.HIGH] - low)
-        known = min(WIDE_TILE + AHEAD, task[abi.HIGH] - low)
-        _locate(a, task[abi.SEQUENCE], kv_head, low, known, WIDE_TILE + AHEAD, k_rows, v_rows)
+        known = min(2 * WIDE_TILE, task[abi.HIGH] - low)
+        _locate(a, task[abi.SEQUENCE], kv_head, low, known, 2 * WIDE_TILE, k_rows, v_rows)
         for t in range(_round_up(count, STRIP)):
-            widen_row(tag, longs(k_rows)[t], longs(k_rows)[t + AHEAD], a.dim, skip(keys, t * dim))
-            widen_row(tag, longs(v_rows)[t], longs(v_rows)[t + AHEAD], a.v_dim, skip(values, t * v_stride))
+            widen_row(tag, longs(k_rows)[t], a.dim, skip(keys, t * dim))
+            widen_row(tag, longs(v_rows)[t], a.v_dim, skip(values, t * v_stride))
         masked = low + count - 1 > earliest or latest - low >= a.window
+        fetched = WIDE_TILE
         for p in range(num_panels):
             panel = skip(panels, p * size)
             for t in range(0, count, STRIP):
+                # The next tile is requested a little at a time, so that it arrives during the arithmetic.
+                while fetched < known and (fetched - WIDE_TILE) * num_panels < p * WIDE_TILE + t + STRIP:
+                    prefetch_row(tag, longs(k_rows)[fetched], a.dim)
+                    prefetch_row(tag, longs(v_rows)[fetched], a.v_dim)
+                    fetched += 1
                 score_strip(skip(keys, t * dim), dim, skip(panel, q_at), skip(scores, t * PANEL))
             _weigh_panel(a, scores, count, anchor - low, masked, panel)
             for i in range(0, v_dim, STRIP):
@@ -262,7 +268,7 @@ def scratch_bytes(group: int, tokens: int, dim: int, v_dim: int) -> int:
     dims = dim + v_dim + 3 * CHUNK
     one = 8 * (2 * SPLIT + AHEAD) + 4 * (group + HEADS) * (SPLIT + dims)
     panels = -(-tokens * group // PANEL)
-    many = 16 * (WIDE_TILE + AHEAD) + 4 * ((WIDE_TILE + 1) * (PANEL + dims) + panels * (_STATE + dims * PANEL))
+    many = 32 * WIDE_TILE + 4 * ((WIDE_TILE + 1) * (PANEL + dims) + panels * (_STATE + dims * PANEL))
     return -(-max(one, many if tokens > 1 else 0) // 64) * 64
 
 

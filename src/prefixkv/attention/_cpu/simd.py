@@ -92,9 +92,9 @@ def emit_fma(b: Any, x: Any, y: Any, z: Any) -> Any:
     return emit_call(b, f"llvm.fmuladd.v{LANES}f32", VECTOR, x, y, z)
 
 
-def emit_prefetch(b: Any, address: Any) -> None:
+def emit_prefetch(b: Any, address: Any, level: int = 1) -> None:
     pointer = b.inttoptr(address, cgutils.voidptr_t)
-    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    emit_call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
 
 def _maximum(b: Any, x: Any, y: Any) -> Any:

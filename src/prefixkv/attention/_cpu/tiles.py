@@ -180,11 +180,16 @@ def weigh_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, weights: Any, 
     _for_each_count(b, heads, emit)
 
 
-@primitive(types.void, None, types.int64, types.int64, types.int64, FLOATS)
-def widen_row(b: Any, tag: Any, row: Any, later: Any, dim: Any, packed: Any) -> None:
-    """Copy a row to `packed` as fp32, and prefetch the row at `later`."""
+@primitive(types.void, None, types.int64, types.int64)
+def prefetch_row(b: Any, tag: Any, row: Any, dim: Any) -> None:
+    with cgutils.for_range_slice(b, I64(0), b.mul(dim, I64(tag.bitwidth // 8)), I64(_CACHE_LINE)) as (offset, _):
+        emit_prefetch(b, b.add(row, offset), level=2)
+
+
+@primitive(types.void, None, types.int64, types.int64, FLOATS)
+def widen_row(b: Any, tag: Any, row: Any, dim: Any, packed: Any) -> None:
+    """Copy a row to `packed` as fp32."""
     with _chunks(b, tag, dim) as (at, offset):
-        emit_prefetch(b, b.add(later, offset))
         for part, x in enumerate(_load_chunk(b, tag, b.add(row, offset))):
             emit_store(b, packed, b.add(at, I64(part * LANES)), x)
 
