@@ -1,0 +1,51 @@
+"""A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch."""
+
+from prefixkv.core.digest import digest
+from prefixkv.core.eviction.leases import Lease
+from prefixkv.core.eviction.policy import CachedRun, EvictionPolicy, ServedRequest
+from prefixkv.core.explain import Explanation
+from prefixkv.core.layout import Layout
+from prefixkv.core.manager import BlockManager, Probe
+from prefixkv.core.prompt import Adapter, Media, Prompt
+from prefixkv.core.sequence import Sequence
+from prefixkv.core.stats import Stats
+from prefixkv.core.step import Step
+from prefixkv.core.transfers import Transfer, Transfers
+from prefixkv.errors import (
+    CapacityError,
+    InvalidTypeError,
+    InvalidValueError,
+    InvariantError,
+    MissingExtraError,
+    PrefixKVError,
+    StateError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Adapter",
+    "BlockManager",
+    "CachedRun",
+    "CapacityError",
+    "EvictionPolicy",
+    "Explanation",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "InvariantError",
+    "Layout",
+    "Lease",
+    "Media",
+    "MissingExtraError",
+    "PrefixKVError",
+    "Probe",
+    "Prompt",
+    "Sequence",
+    "ServedRequest",
+    "StateError",
+    "Stats",
+    "Step",
+    "Transfer",
+    "Transfers",
+    "digest",
+]

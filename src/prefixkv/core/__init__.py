@@ -1,0 +1,1 @@
+"""The block manager. Private: import its public names from `prefixkv`."""

@@ -1,0 +1,41 @@
+"""Checks on the arguments that callers bring."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+from prefixkv.errors import InvalidTypeError, InvalidValueError
+
+MAX_INT32 = 2**31 - 1
+
+
+def describe(value: object) -> str:
+    """A value and its type, short enough for an error message."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an int of {value.bit_length()} bits"
+    return f"{reprlib.repr(value)} ({type(value).__name__})"
+
+
+def check_int(name: str, value: Any, low: int, high: int = MAX_INT32) -> int:
+    """Return `value` as an int in [low, high]."""
+    if type(value) is not int:
+        value = _as_int(name, value)
+    if not low <= value <= high:
+        raise InvalidValueError(f"{name} must be from {low} to {high}, not {describe(value)}")
+    number: int = value
+    return number
+
+
+def _as_int(name: str, value: Any) -> int:
+    """Takes numpy and tensor scalars, but no bools."""
+    scalar = value.item() if getattr(value, "ndim", None) == 0 else value
+    if isinstance(scalar, bool) or not isinstance(scalar, int):
+        raise InvalidTypeError(f"{name} must be an int, not {describe(value)}")
+    return int(scalar)
+
+
+def check_type(name: str, value: object, *types: type) -> None:
+    """Raise unless `value` is one of `types`. A bool does not pass for an int."""
+    if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
+        raise InvalidTypeError(f"{name} must be {' or '.join(t.__name__ for t in types)}, not {describe(value)}")

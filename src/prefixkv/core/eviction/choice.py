@@ -1,0 +1,65 @@
+"""Turns the manager's `eviction=` argument into a policy that can be relied on."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from prefixkv.core.checks import check_type
+from prefixkv.core.eviction.lru import LRU
+from prefixkv.core.eviction.policy import CachedRun, EvictionPolicy, ServedRequest
+from prefixkv.errors import InvalidValueError
+
+_log = logging.getLogger("prefixkv")
+
+POLICIES: dict[str, type[EvictionPolicy]] = {"lru": LRU}
+
+
+def choose_policy(eviction: str | EvictionPolicy) -> EvictionPolicy:
+    check_type("eviction", eviction, str, EvictionPolicy)
+    if isinstance(eviction, EvictionPolicy):
+        return _Guarded(eviction)
+    if eviction not in POLICIES:
+        raise InvalidValueError(f"eviction must be one of {list(POLICIES)} or an EvictionPolicy, not {eviction!r}")
+    return POLICIES[eviction]()
+
+
+class _Guarded(EvictionPolicy):
+    """A host's policy, with an LRU beside it that takes over for good at its first fault.
+
+    Policies are called in the middle of changes to the index, where an exception would leave it broken.
+    """
+
+    def __init__(self, policy: EvictionPolicy) -> None:
+        self._policy: EvictionPolicy | None = policy
+        self._fallback = LRU()
+
+    def start(self, capacity: int, block_size: int) -> None:
+        self._call("start", capacity, block_size)
+
+    def admit(self, request: ServedRequest) -> None:
+        self._call("admit", request)
+
+    def add(self, run: CachedRun, request: ServedRequest | None) -> None:
+        self._fallback.add(run, request)
+        self._call("add", run, request)
+
+    def remove(self, run: CachedRun) -> None:
+        self._fallback.remove(run)
+        self._call("remove", run)
+
+    def victim(self) -> CachedRun:
+        run: CachedRun = self._call("victim")
+        return self._fallback.victim() if self._policy is None else run
+
+    def _call(self, method: str, *args: object) -> Any:
+        if self._policy is None:
+            return None
+        try:
+            result = getattr(self._policy, method)(*args)
+            if method == "victim" and result not in self._fallback:
+                raise InvalidValueError(f"victim() returned {result!r}, which cannot be evicted")
+        except Exception:
+            _log.exception("eviction policy %r failed; evicting by LRU from now on", self._policy)
+            self._policy = result = None
+        return result

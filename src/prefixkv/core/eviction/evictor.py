@@ -1,0 +1,73 @@
+"""Makes room, in this order: free blocks, passed window blocks, the policy's choice, and leases."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from prefixkv.core.eviction.history import History
+from prefixkv.core.eviction.leases import Lease, Leases
+from prefixkv.core.eviction.windows import WindowBlocks
+from prefixkv.core.index import Index
+from prefixkv.core.run import Run
+from prefixkv.core.stats import Counters
+from prefixkv.core.tokens import Ints
+from prefixkv.errors import InvariantError
+
+
+class Evictor:
+    def __init__(self, index: Index, leases: Leases, counters: Counters) -> None:
+        self._index = index
+        self._allocator = index.allocator
+        self._leases = leases
+        self._counters = counters
+        self.windows = WindowBlocks(index) if index.geometry.windowed else None
+        self.history = History(index.geometry.block_size)
+
+    def take(self, count: int) -> Ints:
+        """Hold `count` blocks. Every block that nothing holds can be had, and the caller has counted those."""
+        if count > self._allocator.num_free:
+            self._make_room(count)
+        return self._allocator.take(count)
+
+    def invalidate(self, run: Run, column: int) -> None:
+        """Unpublish `run` from `column` on, and all below it. None of that may be pinned."""
+        for below in reversed(run.subtree()):
+            if below.parent is not None:
+                cut = column if below is run else below.start
+                self.history.record(below, cut, "invalidated")
+                self._counters.invalidated_blocks += self._index.trim(below, cut)
+
+    def _make_room(self, count: int) -> None:
+        self._leases.expire()
+        index, windows = self._index, self.windows
+        suspended: list[Lease] = []
+        while (short := count - self._allocator.num_free) > 0:
+            evicted = windows.evict_passed(short) if windows else 0
+            if not evicted and index.num_idle:
+                evicted = self._trim_victim(short)
+            elif not evicted:
+                evicted = self._last_resort(short, suspended)
+            self._counters.evicted_blocks += evicted
+        for lease in suspended:
+            self._leases.resume(lease)
+
+    def _trim_victim(self, short: int) -> int:
+        run = cast(Run, self._index.policy.victim())
+        while run.children:
+            run = next(iter(run.children.values()))
+        column = run.end + -short // self._index.geometry.groups
+        if column <= (self.windows.first_block(run) if self.windows else run.start):
+            column = run.start
+        self.history.record(run, column, "evicted")
+        return self._index.trim(run, column)
+
+    def _last_resort(self, short: int, suspended: list[Lease]) -> int:
+        """Every run is pinned. Take unheld window blocks from them, or make a lease let go."""
+        lease = self._leases.first_to_go()
+        evicted = self.windows.evict_unheld(short, self._leases.tips() if lease else []) if self.windows else 0
+        if not evicted:
+            if lease is None:
+                raise InvariantError("blocks that nothing holds could not be evicted")
+            self._leases.suspend(lease)
+            suspended.append(lease)
+        return evicted

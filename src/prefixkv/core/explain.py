@@ -1,0 +1,103 @@
+"""Says why a hit ends where it does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from prefixkv.core.content import Content, Scope
+from prefixkv.core.matching import Hit, find_hit
+from prefixkv.core.parts import Parts
+from prefixkv.core.run import Run
+
+Kind = Literal[
+    "complete", "disabled", "in_flight", "window", "atomic", "evicted", "invalidated", "media", "adapter", "version",
+    "salt", "tokens", "never_seen",
+]  # fmt: skip
+_Finding = tuple[Kind, int, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    """What `BlockManager.explain` found. Print it for a sentence."""
+
+    num_tokens: int
+    """The prompt's length."""
+    num_cached: int
+    """The tokens that a request would reuse now."""
+    kind: Kind
+    """The reason as a code, for programs."""
+    position: int
+    """The position that the reason concerns."""
+    reason: str
+    """Why the hit ends there, in words."""
+
+    def __str__(self) -> str:
+        return f"{self.num_cached} of {self.num_tokens} tokens are cached: {self.reason}"
+
+
+def explain(parts: Parts, content: Content) -> Explanation:
+    length = len(content.tokens)
+    hit = find_hit(parts.index, content, length - 1, parts.index.partial_hits)
+    return Explanation(length, hit.length, *_find_reason(parts, content, hit))
+
+
+def _find_reason(parts: Parts, content: Content, hit: Hit) -> _Finding:
+    size, limit = parts.geometry.block_size, len(content.tokens) - 1
+    column, end, fetcher = hit.length // size, hit.matched * size, parts.planner.fetcher
+    if not parts.planner.use_cache:
+        return "disabled", 0, "the prefix cache is disabled"
+    if hit.length == (limit if parts.index.partial_hits else limit // size * size):
+        return "complete", hit.length, "that is all that can be, since the end of a prompt is always computed"
+    if parts.pipeline.is_computing(content, column, size) or (fetcher and fetcher.is_loading(content, column)):
+        return "in_flight", hit.length, f"the block at position {column * size} is still being computed or loaded"
+    if hit.length < end:
+        for span in content.spans:
+            if span.atomic and span.start < end < span.end:
+                return "atomic", span.start, f"only a part of the atomic span at position {span.start} is cached"
+        return "window", end, f"the tokens match up to position {end}, but the window before it is gone"
+    if cause := parts.evictor.history.recall(content, hit.matched):
+        return cause, end, f"the block at position {end} was {cause}"
+    position, tokens_position, continues = _divergence(hit.run, hit.matched, content, size)
+    if position < tokens_position:
+        return "media", position, f"what is cached has a different image or other media at position {position}"
+    if finding := _in_another_scope(parts, content, hit.matched):
+        return finding
+    if continues and position:
+        return "tokens", position, f"the tokens differ at position {position} from what is cached"
+    return "never_seen", position, f"the tokens from position {position} on were never seen, or not lately"
+
+
+def _divergence(run: Run | None, column: int, content: Content, size: int) -> tuple[int, int, bool]:
+    """Where the closest cached continuation differs, where its tokens do, and whether it goes on from there."""
+    end = min(len(content.tokens), (column + 1) * size)
+    candidates = [] if run is None else [run] if column < run.end else list(run.children.values())
+    results = []
+    for other in candidates:
+        position = other.agrees_until(content, end)
+        continues = position < min(end, other.offset + len(other.tokens))
+        results.append((position, other.tokens_agree_until(content, end), continues))
+    return max(results, default=(column * size, column * size, False))
+
+
+def _in_another_scope(parts: Parts, content: Content, matched: int) -> _Finding | None:
+    size, best = parts.geometry.block_size, None
+    for root in parts.index.roots.values():
+        column = parts.index.walk(root, content, (len(content.tokens) - 1) // size)[1]
+        differences = _differences(content.scope, root.scope)
+        if column > matched and differences and (best is None or (-len(differences), column) > best[0]):
+            best = (-len(differences), column), differences
+    if best is None:
+        return None
+    (_, column), differences = best
+    what = " and ".join("version of the adapter" if kind == "version" else kind for kind in differences)
+    return differences[0], matched * size, f"{column * size} of these tokens are cached under a different {what}"
+
+
+def _differences(mine: Scope, theirs: Scope) -> list[Kind]:
+    kinds: list[Kind] = []
+    if mine.adapter != theirs.adapter:
+        kinds.append("adapter")
+    elif mine.version != theirs.version:
+        kinds.append("version")
+    return [*kinds, "salt"] if mine.salt != theirs.salt else kinds

@@ -1,0 +1,54 @@
+"""Drops what has gone stale, while sequences that use it run on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from prefixkv.core.content import Content
+from prefixkv.core.parts import Parts
+from prefixkv.core.run import Run
+
+
+def invalidate(parts: Parts, adapter: str | int | None, salt: str | bytes | None, media: str | bytes | None) -> None:
+    """Drop what depends on any of the three that is not `None`."""
+
+    def is_stale(content: Content) -> bool:
+        return (
+            (adapter is not None and content.scope.adapter == adapter)
+            or (salt is not None and content.scope.salt == salt)
+            or content.has_media(media)
+        )
+
+    def drop() -> None:
+        index = parts.index
+        for owner in (("adapter", adapter), ("salt", salt)):
+            for root in list(index.roots_by_owner.get(owner, ())):
+                parts.evictor.invalidate(root, 0)
+        if media is not None:
+            for run in index.runs():
+                if run.parent is not None and run.has_media(media):
+                    parts.evictor.invalidate(run, _first_column_with(run, media, parts.geometry.block_size))
+
+    _unpinned(parts, is_stale, drop)
+
+
+def clear(parts: Parts) -> None:
+    def drop() -> None:
+        for root in list(parts.index.roots.values()):
+            parts.evictor.invalidate(root, 0)
+
+    _unpinned(parts, lambda content: True, drop)
+
+
+def _unpinned(parts: Parts, is_stale: Callable[[Content], bool], drop: Callable[[], None]) -> None:
+    for state in parts.rows.states.values():
+        if state.admitted and is_stale(state):
+            parts.holdings.detach(state)
+    leases = parts.leases.suspend_where(is_stale)
+    drop()
+    for lease in leases:
+        parts.leases.resume(lease)
+
+
+def _first_column_with(run: Run, media: str | bytes, block_size: int) -> int:
+    return max(run.start, min(span.start for span in run.spans if span.digest == media) // block_size)

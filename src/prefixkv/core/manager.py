@@ -1,0 +1,287 @@
+"""`BlockManager`: checks the host's arguments, and hands the work to the parts."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from numbers import Real
+from typing import Any
+
+from prefixkv.core import invalidation
+from prefixkv.core.admission import quote
+from prefixkv.core.audit import audit
+from prefixkv.core.checks import MAX_INT32, check_int, check_type, describe
+from prefixkv.core.content import Content
+from prefixkv.core.eviction.choice import choose_policy
+from prefixkv.core.eviction.leases import Lease
+from prefixkv.core.eviction.policy import EvictionPolicy
+from prefixkv.core.explain import Explanation, explain
+from prefixkv.core.geometry import Geometry, Range
+from prefixkv.core.hashing import chain, root_hash
+from prefixkv.core.parts import Parts
+from prefixkv.core.prompt import Prompt, content_of
+from prefixkv.core.sequence import Sequence
+from prefixkv.core.state import NEVER, Batch, SequenceState, Ticket
+from prefixkv.core.stats import Stats
+from prefixkv.core.step import Step
+from prefixkv.core.tokens import TokensLike
+from prefixkv.core.transfers import Transfers
+from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, StateError
+
+MAX_BLOCKS = 2**27
+MAX_BLOCK_SIZE = 2**16
+MAX_GROUPS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """What `BlockManager.probe` found."""
+
+    num_cached: int
+    """The tokens that a request would reuse now."""
+    blocks_needed: int
+    """How much `held_blocks` would grow. For a windowed prompt that cannot be held at once, its peak need."""
+
+
+class BlockManager:
+    """Decides which block holds which tokens, what is reused and what is evicted. One thread owns it.
+
+    - `num_blocks`, `block_size`: the pool has blocks `0 .. num_blocks - 1`, of `block_size` tokens each.
+    - `model`: the identity of the weights. It enters every hash.
+    - `windows`: one entry per layer group: `None` for full attention, or a window in tokens that counts the
+      current one. All groups draw on the one set of blocks.
+    - `eviction`: `"lru"`, `"adaptive"` or an `EvictionPolicy`.
+    - `partial_hits`: let a hit run to the exact token, by copying the block in which it ends.
+    - `prefix_cache`: with `False`, nothing is published or reused.
+    - `clock`: seconds, read only for the `ttl` of leases.
+
+    Wherever a `Prompt` is taken, bare tokens are too. Bad arguments raise `InvalidTypeError` or
+    `InvalidValueError`, and a call that raises has changed nothing.
+    """
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int = 16,
+        *,
+        model: str = "",
+        windows: Iterable[int | None] = (None,),
+        eviction: str | EvictionPolicy = "lru",
+        partial_hits: bool = False,
+        prefix_cache: bool = True,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        num_blocks = check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
+        geometry = Geometry(check_int("block_size", block_size, 1, MAX_BLOCK_SIZE), _read_windows(windows))
+        check_type("model", model, str)
+        check_type("partial_hits", partial_hits, bool)
+        check_type("prefix_cache", prefix_cache, bool)
+        if not callable(clock):
+            raise InvalidTypeError(f"clock must be a function that returns seconds, not {describe(clock)}")
+        policy = choose_policy(eviction)
+        policy.start(num_blocks // geometry.groups * geometry.block_size, geometry.block_size)
+        self._parts = Parts(model, num_blocks, geometry, policy, partial_hits, clock)
+        self._parts.planner.use_cache = prefix_cache
+        self._lifecycle = self._parts.lifecycle
+        self._transfers: Transfers | None = None
+        self._owner = threading.get_ident()
+        self._batch, self._batch_endings = Batch([]), 0
+
+    @property
+    def num_blocks(self) -> int:
+        """The size of the pool."""
+        return self._parts.allocator.num_blocks
+
+    @property
+    def block_size(self) -> int:
+        """Tokens per block."""
+        return self._parts.geometry.block_size
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer group's window."""
+        return self._parts.geometry.windows
+
+    @property
+    def model(self) -> str:
+        """The identity of the weights."""
+        return self._parts.model
+
+    def open(self, prompt: Prompt | TokensLike, *, max_cached: int | None = None, store: bool = True) -> Sequence:
+        """Start a sequence. It takes no blocks, so this can be called on arrival.
+
+        `max_cached` caps the hit, as prompt logprobs need. With `store=False` it publishes nothing. Raises
+        `CapacityError` if the prompt could not run even in an empty pool.
+        """
+        content, parts = content_of(prompt), self._parts
+        cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, NEVER)
+        if type(store) is not bool:
+            check_type("store", store, bool)
+        parts.scheduler.check_capacity(len(content.tokens), _atomic_ranges(content))
+        state = SequenceState(parts.rows, content, Ticket(len(content.tokens), cap), store and parts.planner.use_cache)
+        parts.counters.open_sequences += 1
+        return Sequence(self._lifecycle, state)
+
+    def plan(
+        self,
+        sequences: Iterable[Sequence],
+        *,
+        max_tokens: int | None = None,
+        counts: Mapping[Sequence, int | None] | Iterable[int | None] | None = None,
+    ) -> Step:
+        """Give sequences slots for their pending tokens, in the order given.
+
+        `max_tokens` is the step's budget. `counts` caps each sequence, as a list beside `sequences` or a dict;
+        `None` is no cap. An atomic span or a set of drafts exceeds both if it is the step's first work.
+
+        Raises `StateError` for a closed sequence, `InvalidValueError` for a repeated or foreign one, and
+        `CapacityError`, with `.sequence`, for one that has outgrown the pool.
+        """
+        passed, batch = self._read_sequences(sequences)
+        budget = NEVER if max_tokens is None else check_int("max_tokens", max_tokens, 1, NEVER)
+        caps = None if counts is None else _read_counts(counts, passed)
+        self._owner = threading.get_ident()
+        if self._lifecycle.abandoned:
+            self._lifecycle.close_abandoned()
+        try:
+            outcome = self._parts.scheduler.plan(batch, budget, caps)
+        except CapacityError as error:
+            error.sequence = passed[batch.places[error.sequence]]
+            raise
+        return Step(self._lifecycle, passed, outcome)
+
+    def probe(self, prompt: Prompt | TokensLike) -> Probe:
+        """What `prompt` would reuse and need now. Changes nothing, and reveals nothing across salts."""
+        content, allocator = content_of(prompt), self._parts.allocator
+        self._lifecycle.close_abandoned()
+        available = allocator.num_blocks - allocator.num_held
+        offer = quote(self._parts.index, content, len(content.tokens) - 1, _atomic_ranges(content), available)
+        return Probe(offer.hit.length, offer.at_once if offer.at_once <= available else offer.peak)
+
+    def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
+        """A 63-bit hash for each full block, covering model, adapter, salt, media and all earlier tokens."""
+        content = content_of(prompt)
+        return chain(content, 0, len(content.tokens), self.block_size, root_hash(self.model, content.scope))
+
+    def explain(self, prompt: Prompt | TokensLike) -> Explanation:
+        """Why the hit for `prompt` ends where it does. It can reveal what other tenants sent: for operators only."""
+        return explain(self._parts, content_of(prompt))
+
+    def retain(self, prompt: Prompt | TokensLike, *, priority: int = 1, ttl: float | None = None) -> Lease:
+        """Have the blocks of `prompt` evicted last, lower priorities first, for `ttl` seconds or until released.
+
+        It covers blocks that are cached later too, and never starves a sequence.
+        """
+        content, priority = content_of(prompt), check_int("priority", priority, 0)
+        if ttl is not None:
+            check_type("ttl", ttl, Real)
+            if not ttl >= 0:
+                raise InvalidValueError(f"ttl must be 0 seconds or more, not {ttl}")
+        return self._parts.leases.add(content, priority, ttl)
+
+    def invalidate(
+        self, *, adapter: str | int | None = None, salt: str | bytes | None = None, media: bytes | str | None = None
+    ) -> None:
+        """Drop what depends on this adapter name, or this salt, or this media digest, here and in attached tiers.
+
+        An affected sequence that holds blocks finishes, and publishes nothing more.
+        """
+        if adapter is None and salt is None and media is None:
+            raise InvalidValueError("invalidate needs an adapter, a salt or a media digest; clear() drops everything")
+        for name, value, other in (("adapter", adapter, int), ("salt", salt, bytes), ("media", media, bytes)):
+            if value is not None:
+                check_type(name, value, str, other)
+        invalidation.invalidate(self._parts, adapter, salt, media)
+        if self._transfers is not None:
+            self._transfers._invalidate(adapter, salt, media)
+
+    def clear(self, *, model: str | None = None) -> None:
+        """Drop everything, as `invalidate` does. After a change of weights, pass their new identity as `model`."""
+        if model is not None:
+            check_type("model", model, str)
+        invalidation.clear(self._parts)
+        if self._transfers is not None:
+            self._transfers._clear(renamed=model not in (None, self.model))
+        if model is not None:
+            self._parts.model = model
+
+    def transfers(self) -> Transfers:
+        """Turn on offloading, and return the queue through which tiers get their work. See `prefixkv.tiers`.
+
+        Raises `StateError` with `prefix_cache=False`.
+        """
+        if not self._parts.planner.use_cache:
+            raise StateError("tiers need the prefix cache: drop prefix_cache=False")
+        if self._transfers is None:
+            self._transfers = Transfers(self._parts)
+        return self._transfers
+
+    def stats(self) -> Stats:
+        """A snapshot of the pool and the counters. This call alone is safe on any thread."""
+        parts = self._parts
+        if threading.get_ident() == self._owner:
+            self._lifecycle.close_abandoned()
+            parts.leases.expire()
+        total, free = self.num_blocks, parts.allocator.num_free
+        held = min(parts.allocator.num_held, total - free)  # Another thread may read between two updates.
+        blocks = {"num_blocks": total, "free_blocks": free, "held_blocks": held, "cached_blocks": total - free - held}
+        return Stats(**blocks, leases=len(parts.leases.ranked), **asdict(parts.counters))
+
+    def check(self) -> None:
+        """Raise `InvariantError` if the bookkeeping is inconsistent. It scans the pool, so it is for tests."""
+        self._lifecycle.close_abandoned()
+        audit(self._parts, () if self._transfers is None else self._transfers._held())
+
+    def __repr__(self) -> str:
+        stats = self.stats()
+        use = f"{stats.held_blocks} held, {stats.cached_blocks} cached, {stats.free_blocks} free"
+        return f"<BlockManager: {self.num_blocks} blocks of {self.block_size} tokens, {use}>"
+
+    def _read_sequences(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], Batch]:
+        if not isinstance(sequences, (list, Iterable)):
+            raise InvalidTypeError(f"plan takes a list of sequences, not {describe(sequences)}")
+        passed = list(sequences)
+        try:
+            states = [sequence._state for sequence in passed]
+        except AttributeError:
+            stranger = next(item for item in passed if not isinstance(item, Sequence))
+            raise InvalidTypeError(f"plan takes sequences from open(), not {describe(stranger)}") from None
+        if self._batch_endings != self._lifecycle.endings or states != self._batch.states:
+            rows = self._parts.rows
+            for place, state in enumerate(states):
+                if getattr(state, "rows", None) is not rows:
+                    raise InvalidValueError(f"sequence {place} belongs to another manager")
+                if state.closed:
+                    raise StateError(f"sequence {place} is closed: take it off the list")
+            batch = Batch(states)
+            if len(batch.places) < len(states):
+                place = next(place for place, state in enumerate(states) if batch.places[state] != place)
+                raise InvalidValueError(f"sequence {place} is repeated: pass each sequence once")
+            self._batch, self._batch_endings = batch, self._lifecycle.endings
+        return passed, self._batch
+
+
+def _atomic_ranges(content: Content) -> list[Range]:
+    return [(span.start, span.end) for span in content.spans if span.atomic] if content.spans else []
+
+
+def _read_windows(windows: Iterable[int | None]) -> tuple[int | None, ...]:
+    if not isinstance(windows, Iterable) or isinstance(windows, (str, bytes)):
+        raise InvalidTypeError(f"windows needs an entry per layer group, as in (None, 4096), not {describe(windows)}")
+    entries = tuple(None if window is None else check_int("a window", window, 1) for window in windows)
+    check_int("the number of windows", len(entries), 1, MAX_GROUPS)
+    return entries
+
+
+def _read_counts(counts: Any, sequences: list[Sequence]) -> list[int]:
+    if not isinstance(counts, Iterable):
+        raise InvalidTypeError(f"counts must be a list or dict with a cap for each sequence, not {describe(counts)}")
+    if isinstance(counts, Mapping):
+        for key in counts:
+            check_type("each key of counts", key, Sequence)
+    caps = [counts.get(sequence) for sequence in sequences] if isinstance(counts, Mapping) else list(counts)
+    if len(caps) != len(sequences):
+        raise InvalidValueError(f"counts has {len(caps)} entries for {len(sequences)} sequences")
+    return [MAX_INT32 if cap is None else check_int("each of counts", cap, 0, NEVER) for cap in caps]

@@ -1,0 +1,48 @@
+"""Builds the parts of one manager and wires them together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from prefixkv.core.allocator import Allocator
+from prefixkv.core.eviction.evictor import Evictor
+from prefixkv.core.eviction.leases import Leases
+from prefixkv.core.eviction.policy import EvictionPolicy
+from prefixkv.core.flight import Pipeline
+from prefixkv.core.geometry import Geometry
+from prefixkv.core.holdings import Holdings
+from prefixkv.core.index import Index
+from prefixkv.core.lifecycle import Lifecycle
+from prefixkv.core.planner import Planner
+from prefixkv.core.scheduler import Scheduler
+from prefixkv.core.state import Rows
+from prefixkv.core.stats import Counters
+from prefixkv.core.tables import BlockTables
+
+
+class Parts:
+    """Each part knows only those above it."""
+
+    def __init__(
+        self,
+        model: str,
+        num_blocks: int,
+        geometry: Geometry,
+        policy: EvictionPolicy,
+        partial_hits: bool,
+        clock: Callable[[], float],
+    ) -> None:
+        self.model = model
+        self.geometry = geometry
+        self.counters = counters = Counters()
+        self.allocator = Allocator(num_blocks)
+        self.index = index = Index(geometry, self.allocator, policy, partial_hits)
+        self.leases = Leases(index, clock)
+        self.evictor = Evictor(index, self.leases, counters)
+        self.rows = Rows()
+        self.pipeline = Pipeline()
+        tables = BlockTables(geometry)
+        self.holdings = Holdings(index, self.evictor, self.leases, self.pipeline, tables, counters)
+        self.lifecycle = Lifecycle(index, self.rows, self.pipeline, self.holdings, counters)
+        self.planner = Planner(index, self.evictor, self.rows, self.pipeline, self.holdings, tables)
+        self.scheduler = Scheduler(self.planner, tables, counters)

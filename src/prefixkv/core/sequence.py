@@ -1,0 +1,150 @@
+"""`Sequence`: the host's handle on one request."""
+
+from __future__ import annotations
+
+import warnings
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefixkv.core.checks import check_int, check_type
+from prefixkv.core.content import spans_within
+from prefixkv.core.lifecycle import Lifecycle
+from prefixkv.core.state import SequenceState
+from prefixkv.core.tokens import MAX_TOKENS, TokensLike, check_length, read_one_or_more
+from prefixkv.errors import InvalidValueError, StateError
+
+
+class Sequence:
+    """A prompt and what has been generated after it, from `BlockManager.open`. It closes on leaving a `with`.
+
+    Once it is closed it can still be read, and calls that would change it raise `StateError`. If it is dropped
+    without `close()`, it raises a `ResourceWarning`, and its blocks come back at the manager's next call.
+    """
+
+    __slots__ = ("__weakref__", "_computed_at_close", "_lifecycle", "_state")
+
+    def __init__(self, lifecycle: Lifecycle, state: SequenceState) -> None:
+        self._lifecycle = lifecycle
+        self._state = state
+        self._computed_at_close = 0
+
+    def __len__(self) -> int:
+        return len(self._state.tokens)
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        """A copy of all its token ids, int32. Unresolved ones are 0."""
+        return np.frombuffer(self._state.tokens[:], np.int32)
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close()` has been called."""
+        return self._state.closed
+
+    @property
+    def num_computed(self) -> int:
+        """The tokens whose KV is written, by a hit or a committed step."""
+        return self._computed_at_close if self._state.closed else self._state.computed
+
+    @property
+    def num_pending(self) -> int:
+        """The tokens that are neither computed nor in an open step."""
+        state = self._state
+        return 0 if state.closed else len(state.tokens) - state.planned
+
+    @property
+    def num_blocks(self) -> int:
+        """The blocks that it holds, over all groups, shared ones included."""
+        state = self._state
+        return 0 if state.closed else len(state.table) - self._lifecycle.geometry.blocks_behind(state.slid)
+
+    @property
+    def num_cached(self) -> int:
+        """The prompt tokens that were reused. Known once it is planned, and fixed by its first committed step."""
+        ticket = self._state.ticket
+        return min(self._state.hit, ticket.prompt_length) if ticket.num_cached is None else ticket.num_cached
+
+    def append(self, tokens: TokensLike, draft: bool = False) -> None:
+        """Add one token id or several. Drafts are planned whole, with the token before them, or not at all.
+
+        Raises `InvalidTypeError` or `InvalidValueError` for bad ids, or past 2**24 tokens.
+        """
+        state, ids = self._open_state(), read_one_or_more(tokens)
+        check_type("draft", draft, bool)
+        check_length(len(state.tokens) + len(ids))
+        self._lifecycle.append(state, ids, draft)
+
+    def append_unknown(self, n: int = 1) -> None:
+        """Add `n` tokens whose ids are still on the device, to plan a step ahead.
+
+        They are 0 in `token_ids`, and the host feeds the real ids itself. Nothing from the first unresolved token
+        on is published.
+        """
+        state, n = self._open_state(), check_int("n", n, 0, MAX_TOKENS)
+        length = len(state.tokens)
+        check_length(length + n)
+        state.unknown += range(length, length + n)
+        self._lifecycle.append(state, array("i", (0,)) * n, False)
+
+    def resolve(self, tokens: TokensLike) -> None:
+        """Give the ids of the oldest unknown tokens. Raises `InvalidValueError` if there are fewer of those."""
+        state, ids = self._open_state(), read_one_or_more(tokens)
+        if len(ids) > len(state.unknown):
+            raise InvalidValueError(f"resolve got {len(ids)} tokens, but only {len(state.unknown)} are unknown")
+        self._lifecycle.resolve(state, ids)
+
+    def truncate(self, length: int) -> None:
+        """Drop the tokens from `length` on. Do it inside the step to keep rejected drafts from being published.
+
+        Truncating to where a window is gone also preempts. Raises `InvalidValueError` for a length below 1, past
+        the end, or inside an atomic span.
+        """
+        state = self._open_state()
+        length = check_int("length", length, 1, len(state.tokens))
+        for span in spans_within(state.spans, length, length):
+            if span.atomic:
+                raise InvalidValueError(f"length {length} is inside the atomic span [{span.start}, {span.end})")
+        if length < len(state.tokens):
+            self._state = self._lifecycle.truncate(state, length)
+
+    def fork(self) -> Sequence:
+        """A sequence with the same tokens and blocks. Inside a step, it shares that step's outcome."""
+        return Sequence(self._lifecycle, self._lifecycle.fork(self._open_state()))
+
+    def preempt(self) -> None:
+        """Give its blocks back and keep its tokens. The next `plan` matches it afresh."""
+        self._state = self._lifecycle.preempt(self._open_state())
+
+    def close(self) -> None:
+        """Finish or abort. Safe twice, and inside an open step, whose blocks stay held until it ends."""
+        if not self._state.closed:
+            self._computed_at_close = self._state.computed
+            self._lifecycle.close(self._state)
+
+    def __enter__(self) -> Sequence:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if not self._state.closed:
+            # The collector can run inside a call to the manager, or on another thread, so only leave a note.
+            self._lifecycle.abandoned.append(self._state)
+            warnings.warn(f"a sequence of {len(self)} tokens was dropped without close()", ResourceWarning, 2)
+
+    def __reduce__(self) -> str:
+        raise StateError("a Sequence belongs to its manager and cannot be copied or pickled: use fork()")
+
+    def __repr__(self) -> str:
+        if self.closed:
+            return f"<Sequence: {len(self)} tokens, closed>"
+        progress = f"{self.num_computed} computed, {self.num_pending} pending"
+        return f"<Sequence: {len(self)} tokens, {progress}, {self.num_blocks} blocks>"
+
+    def _open_state(self) -> SequenceState:
+        if self._state.closed:
+            raise StateError("the sequence is closed: open a new one")
+        return self._state

@@ -1,0 +1,157 @@
+"""`Step`: the host's handle on one planned forward pass."""
+
+from __future__ import annotations
+
+from array import array
+from itertools import compress
+from types import TracebackType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefixkv.core.layout import Layout
+from prefixkv.core.lifecycle import Lifecycle
+from prefixkv.core.scheduler import Outcome
+from prefixkv.core.sequence import Sequence
+from prefixkv.core.state import Batch
+from prefixkv.core.tokens import TokensLike, read_one_or_more
+from prefixkv.errors import InvalidValueError, StateError
+
+
+class Step:
+    """What `BlockManager.plan` decided, for S sequences and T tokens. The arrays are those of its `layout`.
+
+    Leaving a `with` commits it, and an exception aborts it. The host runs `copies`, and then in each layer writes
+    all of the step's K and V before it attends.
+    """
+
+    __slots__ = ("_appended", "_endings", "_flight", "_lifecycle", "layout", "ready", "sequences", "starved", "waiting")
+
+    sequences: list[Sequence]
+    """Those that run, in the order in which they were passed."""
+    ready: list[Sequence]
+    """Those whose last token is in this step, so that a next one can be sampled."""
+    starved: list[Sequence]
+    """Those that lacked blocks. If nothing runs, preempt or close one that holds some."""
+    waiting: list[Sequence]
+    """Those that wait for work in flight: a prefix that another is computing, or a transfer."""
+    layout: Layout
+    """All of the arrays, as a picklable value."""
+
+    def __init__(self, lifecycle: Lifecycle, passed: list[Sequence], outcome: Outcome) -> None:
+        self._flight, self.layout, running, ready, starved, waiting = outcome
+        self._lifecycle = lifecycle
+        self._endings = lifecycle.endings
+        self._appended = False
+        self.sequences = passed if running is None else list(compress(passed, running))
+        self.ready = self.sequences[:] if ready is None else list(compress(self.sequences, ready))
+        self.starved = [passed[place] for place in starved] if starved else []
+        self.waiting = [passed[place] for place in waiting] if waiting else []
+
+    @property
+    def token_ids(self) -> NDArray[np.int64]:
+        """`[T]`: the tokens to compute, packed in the order of `sequences`. Unresolved ones are 0."""
+        return self.layout.token_ids
+
+    @property
+    def positions(self) -> NDArray[np.int64]:
+        """`[T]`: each token's position in its sequence."""
+        return self.layout.positions
+
+    @property
+    def query_start(self) -> NDArray[np.int32]:
+        """`[S + 1]`: sequence i has rows `query_start[i]` to `query_start[i + 1]`."""
+        return self.layout.query_start
+
+    @property
+    def seq_lens(self) -> NDArray[np.int32]:
+        """`[S]`: each sequence's length, this step's tokens included."""
+        return self.layout.seq_lens
+
+    @property
+    def logit_rows(self) -> NDArray[np.int64]:
+        """For each of `ready`, the row of its last token."""
+        return self.layout.logit_rows
+
+    @property
+    def copies(self) -> NDArray[np.int64]:
+        """`[n, 2]`: whole blocks to copy (source, destination) before any write."""
+        return self.layout.copies
+
+    def slots(self, group: int = 0) -> NDArray[np.int64]:
+        """`[T]`: where to write each token's K and V, as `block * block_size + offset`."""
+        return self.layout.slots(group)
+
+    def block_tables(self, group: int = 0) -> NDArray[np.int32]:
+        """`[S, width]`, as flash-attn takes it. Padding, and blocks behind a window, hold 0 and mean nothing."""
+        return self.layout.block_tables(group)
+
+    def csr(self, group: int = 0) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
+        """The tables as FlashInfer takes them: `indptr[S + 1]`, `indices` and `last_page_len[S]`."""
+        return self.layout.csr(group)
+
+    def append(self, tokens: TokensLike) -> None:
+        """Add one token to each of `ready`. The tokens of sequences that were closed since are ignored.
+
+        Raises `InvalidValueError` for the wrong number of tokens, and `StateError` the second time.
+        """
+        flight, ready = self._flight, self.ready
+        self._check_open("append to")
+        if self._appended:
+            raise StateError("step.append was called already: add further tokens with Sequence.append")
+        ids = read_one_or_more(tokens)
+        if len(ids) != len(ready):
+            raise InvalidValueError(f"step.append needs a token for each of {len(ready)} in step.ready, not {len(ids)}")
+        batch = flight.batch
+        if self._endings != self._lifecycle.endings or len(ready) != len(batch.states):
+            is_open = [not sequence._state.closed for sequence in ready]
+            batch = Batch([sequence._state for sequence in compress(ready, is_open)])
+            ids = array("i", compress(ids, is_open))
+        self._appended = True
+        self._lifecycle.append_sampled(flight, batch, ids)
+
+    def commit(self) -> None:
+        """Declare the step's KV written, which publishes the blocks that it filled.
+
+        Raises `StateError` if the step has ended, or an earlier one is still open.
+        """
+        flight, lifecycle = self._flight, self._lifecycle
+        self._check_open("commit")
+        if not flight.batch.states:
+            flight.outcome = "committed"
+        elif lifecycle.pipeline.flights[0] is flight:
+            lifecycle.commit(flight)
+        else:
+            raise StateError("steps commit in plan order: commit or abort the earlier open step first")
+
+    def abort(self) -> None:
+        """Return the step's tokens to pending, and drop what `append` added. Later open steps are aborted too.
+
+        Safe twice. Raises `StateError` if the step has committed.
+        """
+        flight = self._flight
+        if flight.outcome != "aborted":
+            self._check_open("abort")
+            if flight.batch.states:
+                self._lifecycle.abort(flight)
+            flight.outcome = "aborted"
+
+    def __enter__(self) -> Step:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._flight.outcome == "open":
+            if kind is None:
+                self.commit()
+            else:
+                self.abort()
+
+    def __repr__(self) -> str:
+        work = f"{len(self.sequences)} sequences, {len(self.token_ids)} tokens"
+        return f"<Step: {work}, {len(self.starved)} starved, {len(self.waiting)} waiting, {self._flight.outcome}>"
+
+    def _check_open(self, action: str) -> None:
+        if self._flight.outcome != "open":
+            raise StateError(f"cannot {action} a step that is {self._flight.outcome}: plan a new one")

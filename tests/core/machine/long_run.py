@@ -1,0 +1,58 @@
+"""Drives the state machine's rules with a plain generator, which is far faster than Hypothesis.
+
+python -m tests.core.machine.long_run --steps 1000000
+"""
+
+import argparse
+import random
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+from tests.core.machine.world import ACTIONS, World
+
+
+@contextmanager
+def large_scale_paths():
+    """Send small cases down the code paths that are otherwise taken only by large ones."""
+    limits = {"allocator._FEW": 0, "tables._FEW": 1, "tables._COPY_BYTES": 0, "tables._EXACT_WIDTH": 2}
+    with ExitStack() as stack:
+        for name, value in limits.items():
+            stack.enter_context(patch(f"prefixkv.core.{name}", value))
+        yield
+
+
+def constant_hash():
+    return patch("xxhash.xxh3_64_intdigest", lambda *args: 7)
+
+
+def run_episode(seed, steps=250):
+    rng = random.Random(seed)
+    # Leaving some actions out of each episode lets the others go deeper.
+    weights = [weight * (weight > 9 or rng.random() < 0.7) for weight in ACTIONS.values()]
+    with large_scale_paths() if seed % 3 == 0 else ExitStack():
+        world = World(rng)
+        for action in rng.choices(list(ACTIONS), weights, k=steps):
+            getattr(world, action)(rng)
+            world.check()
+        world.drain(rng)
+    return steps
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=0, help="of the first episode")
+    arguments = parser.parse_args()
+    done, seed = 0, arguments.seed
+    while done < arguments.steps:
+        try:
+            done += run_episode(seed)
+        except BaseException:
+            print(f"failed after {done} steps; repeat it with --seed {seed} --steps 1")
+            raise
+        seed += 1
+    print(f"{done} steps in {seed - arguments.seed} episodes: no wrong read, leak or livelock")
+
+
+if __name__ == "__main__":
+    main()

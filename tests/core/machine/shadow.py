@@ -1,0 +1,107 @@
+"""A stand-in for a device. Each slot holds a fingerprint of everything that its KV would depend on."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from prefixkv import Media
+
+JUNK = -1
+
+
+@dataclass
+class Truth:
+    """What the host knows about one sequence, kept apart from the manager's own idea of it."""
+
+    tokens: list
+    adapter: object
+    salt: object
+    media: list
+    store: bool
+    max_cached: object
+    unknown: list = field(default_factory=list)
+    prints: list = field(default_factory=list)
+    epochs: Counter = field(default_factory=Counter)
+
+    def copy(self):
+        return replace(self, tokens=self.tokens[:], media=self.media[:], unknown=self.unknown[:], prints=self.prints[:])
+
+    def restart(self, epochs):
+        """From now on it computes with today's weights and images."""
+        self.epochs, self.prints = epochs.copy(), []
+
+    def truncate(self, length):
+        del self.tokens[length:], self.prints[length:]
+        self.unknown = [position for position in self.unknown if position < length]
+        if any(span.start < length < span.start + span.length for span in self.media):
+            self.store = False
+        self.media = [
+            Media(span.start, min(span.length, length - span.start), span.digest, span.atomic)
+            for span in self.media
+            if span.start < length
+        ]
+
+    def fingerprints(self, end):
+        epochs, name = self.epochs, self.adapter and self.adapter.name
+        root = hash((epochs["all"], self.adapter, epochs["adapter", name], self.salt, epochs["salt", self.salt]))
+        for position in range(len(self.prints), end):
+            spans = [span for span in self.media if span.start <= position < span.start + span.length]
+            media = [
+                (span, epochs["media", span.digest], span.atomic and tuple(self.tokens[span.start :][: span.length]))
+                for span in spans
+            ]
+            self.prints.append(hash((self.prints[-1] if position else root, self.tokens[position], *media)))
+        return np.array(self.prints[:end], np.int64)
+
+
+class Device:
+    def __init__(self, num_blocks, block_size, windows):
+        self.pool = np.full((num_blocks, block_size), JUNK, np.int64)
+        self.block_size = block_size
+        self.windows = windows
+        self.tier = {}
+
+    def run(self, layout, fingerprints):
+        """Do the host's duty, and then read every sequence's context back through its tables."""
+        size, bounds, flat = self.block_size, layout.query_start, self.pool.reshape(-1)
+        sources, destinations = layout.copies.T
+        assert not set(sources) & set(destinations)
+        self.pool[destinations] = self.pool[sources]
+        written = np.concatenate([layout.slots(group) for group in range(len(self.windows))])
+        assert len(set(written.tolist())) == len(written), "two tokens share a slot"
+        for group in range(len(self.windows)):
+            for at, prints in enumerate(fingerprints):
+                rows = slice(bounds[at], bounds[at + 1])
+                flat[layout.slots(group)[rows]] = prints[layout.positions[rows]] ^ group
+        for group, window in enumerate(self.windows):
+            tables, (indptr, indices, last_page_len) = layout.block_tables(group), layout.csr(group)
+            assert tables.dtype == np.int32 and tables.min(initial=0) >= 0
+            for at, prints in enumerate(fingerprints):
+                first = max(0, layout.positions[bounds[at]] - window + 1) if window else 0
+                context = self.pool[tables[at]].reshape(-1)[first : len(prints)]
+                assert np.array_equal(context, prints[first:] ^ group), "wrong KV was read"
+                pages = indices[indptr[at] : indptr[at + 1]]
+                assert (len(pages) - 1) * size + last_page_len[at] == len(prints) == layout.seq_lens[at]
+                assert np.array_equal(pages, tables[at, : len(pages)]) and not tables[at, len(pages) :].any()
+
+    def crash(self, layout):
+        """A forward that failed: its slots, and the destinations of its copies, hold anything."""
+        self.pool[layout.copies[:, 1]] = JUNK
+        for group in range(len(self.windows)):
+            self.pool.reshape(-1)[layout.slots(group)] = JUNK
+
+    def transfer(self, transfer, works):
+        """Carry out a transfer. `works()` says, key by key, whether the tier answers."""
+        if transfer.kind in ("drop", "forget"):
+            self.tier = {key: entry for key, entry in self.tier.items() if not set(entry[1]) & set(transfer.tags[0])}
+            return None
+        if transfer.kind == "save":
+            for key, block, tags in zip(transfer.keys, transfer.blocks, transfer.tags):
+                if works():
+                    self.tier[key] = self.pool[block].copy(), tags
+            return None
+        found = [key in self.tier and works() for key in transfer.keys]
+        for key, block, arrived in zip(transfer.keys, transfer.blocks, found):
+            self.pool[block] = self.tier[key][0] if arrived else JUNK
+        return found

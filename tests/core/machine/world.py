@@ -1,0 +1,368 @@
+"""A host that makes every call in any order, and checks each against the shadow pool.
+
+Each action draws its choices from a `random.Random`, so Hypothesis and the long run drive the same code.
+"""
+
+import warnings
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+import pytest
+
+from prefixkv import Adapter, BlockManager, CapacityError, Media, Prompt, StateError
+from prefixkv.core.eviction.choice import POLICIES
+from tests.core.machine.shadow import Device, Truth
+
+ADAPTERS = [None] * 6 + [Adapter("a", 1), Adapter("a", 2), Adapter("b", 1)]
+SALTS = [None] * 7 + ["a"]
+IMAGES = [b"A", b"B"]
+
+ACTIONS = {
+    "open": 10, "plan": 22, "commit": 16, "decode": 10, "sample": 8, "abort": 2, "append": 4, "append_unknown": 2,
+    "resolve": 4, "truncate": 4, "fork": 3, "preempt": 2, "close": 7, "abandon": 0.3, "look": 3, "retain": 1,
+    "release": 0.5, "wait": 0.5, "invalidate": 0.5, "clear": 0.2, "transfer": 10, "misuse": 0.5,
+}  # fmt: skip
+
+
+@dataclass
+class OpenStep:
+    step: object
+    fingerprints: list
+    has_run: bool = False
+    sampled: bool = False
+    lengths_before_sampling: dict = field(default_factory=dict)
+
+
+class World:
+    def __init__(self, rng):
+        self.size = size = rng.choice([1, 2, 2, 3, 4, 4, 8])
+        window, other = rng.randint(1, 3 * size), rng.randint(1, 2 * size)
+        self.windows = rng.choice([(None,), (None,), (window,), (None, window), (window, None, other), (None, None)])
+        blocks = rng.choice([3, 6, 9, 14, 24, 400]) * len(self.windows) + rng.randint(0, 1)
+        self.now = 0
+        self.caches = rng.randint(0, 19) < 19
+        self.manager = BlockManager(
+            blocks,
+            size,
+            windows=self.windows,
+            eviction=rng.choice(list(POLICIES)),
+            partial_hits=rng.randint(0, 2) == 2,
+            prefix_cache=self.caches,
+            clock=lambda: self.now,
+        )
+        self.device = Device(blocks, size, self.windows)
+        self.runs_at_once = rng.randint(0, 1)  # Or as late as it can.
+        self.transfers = self.manager.transfers() if self.caches and rng.randint(0, 3) == 3 else None
+        self.backlog = deque()
+        self.live = {}
+        self.steps = []
+        self.leases = []
+        self.epochs = Counter()
+        self.seen = [([0] * size, [])]
+        self.must_hit = set()
+
+    def check(self):
+        self.manager.check()
+        stats = self.manager.stats()
+        assert stats.open_sequences == len(self.live)
+        assert stats.cached_tokens <= stats.prompt_tokens
+        for seq, truth in self.live.items():
+            assert seq.tokens.tolist() == [0 if at in truth.unknown else t for at, t in enumerate(truth.tokens)]
+            assert seq.num_blocks == sum(block >= 0 for block in seq._state.table)
+
+    # Requests
+
+    def draw_truth(self, rng):
+        """Mostly a variation on something that was sent or generated before."""
+        tokens, media = rng.choice(self.seen)
+        keep = rng.choice([len(tokens), rng.randint(0, len(tokens))])
+        tokens = tokens[:keep] + [rng.randint(0, 2) for _ in range(rng.randint(keep == 0, 3 * self.size))]
+        media = [span for span in media if span.start + span.length <= len(tokens)]
+        if rng.randint(0, 5) == 5:
+            start = rng.randrange(len(tokens))
+            new = Media(start, rng.randint(1, min(len(tokens) - start, 2 * self.size)), b"A", rng.randint(0, 2) == 2)
+            media = [span for span in media if span.start + span.length <= start] + [new]
+        if media and rng.randint(0, 3) == 3:
+            media[-1] = Media(media[-1].start, media[-1].length, rng.choice(IMAGES), media[-1].atomic)
+        max_cached = rng.randint(0, len(tokens)) if rng.randint(0, 9) == 9 else None
+        return Truth(tokens, rng.choice(ADAPTERS), rng.choice(SALTS), media, rng.randint(0, 9) < 9, max_cached)
+
+    def prompt_of(self, truth):
+        return Prompt(truth.tokens, adapter=truth.adapter, media=truth.media, salt=truth.salt)
+
+    def remember(self, truth):
+        self.seen = [*self.seen[-7:], (truth.tokens[: 10 * self.size], truth.media[:])]
+
+    def open(self, rng):
+        truth = self.draw_truth(rng)
+        if len(self.live) < 8:
+            try:
+                seq = self.manager.open(self.prompt_of(truth), max_cached=truth.max_cached, store=truth.store)
+            except CapacityError:
+                assert -(-len(truth.tokens) // self.size) * len(self.windows) > self.manager.num_blocks
+                return
+            self.live[seq] = truth
+            self.remember(truth)
+
+    def look(self, rng):
+        truth = self.draw_truth(rng)
+        prompt, before = self.prompt_of(truth), self.manager.stats()
+        cached = self.manager.probe(prompt).num_cached
+        assert self.manager.explain(prompt).num_cached - cached in range(self.size)
+        assert self.manager.stats() == before and cached < len(prompt)
+        if not before.evicted_blocks and not any(self.windows) and not any(span.atomic for span in truth.media):
+            truth.restart(self.epochs)
+            block_ends = truth.fingerprints(len(prompt) - 1)[self.size - 1 :: self.size].tolist()
+            expected = next((at for at, end in enumerate(block_ends) if end not in self.must_hit), len(block_ends))
+            assert cached >= expected * self.size, "a published prefix was missed"
+
+    # Steps
+
+    def plan(self, rng):
+        sequences = list(self.live)
+        if rng.randint(0, 2) == 2:
+            sequences = rng.sample(sequences, rng.randint(0, len(sequences)))
+        budget = rng.choice([None, None, rng.randint(1, 4 * self.size)])
+        counts = [rng.choice([None, 0, 1, self.size + 1]) for _ in sequences] if rng.randint(0, 4) == 4 else None
+        if len(self.steps) < 3:
+            self.open_step(sequences, budget, counts)
+
+    def open_step(self, sequences, budget=None, counts=None):
+        before = {seq: (seq._state.admitted, seq.num_pending, seq.num_blocks) for seq in sequences}
+        stats, in_flight = self.manager.stats(), bool(self.steps or (self.transfers and self.transfers.pending))
+        try:
+            step = self.manager.plan(sequences, max_tokens=budget, counts=counts)
+        except CapacityError as error:
+            assert self.manager.stats() == stats
+            self.finish(error.sequence)
+            return None
+        caps = dict(zip(sequences, counts or [None] * len(sequences)))
+        assert step.sequences == [seq for seq in sequences if seq in step.sequences]
+        for seq in sequences:
+            if seq not in step.sequences:
+                assert (seq._state.admitted, seq.num_pending, seq.num_blocks) == before[seq]
+            elif not before[seq][0]:
+                self.live[seq].restart(self.epochs)
+                assert self.live[seq].max_cached is None or seq._state.hit <= self.live[seq].max_cached
+        if not in_flight and any(before[seq][1] and caps[seq] != 0 for seq in sequences):
+            assert step.sequences or step.starved or (step.waiting and self.transfers.pending), "nothing progressed"
+        self.check_rows(step, budget, caps)
+        prints = [self.live[seq].fingerprints(end) for seq, end in zip(step.sequences, step.seq_lens)]
+        if step.sequences:
+            self.steps.append(OpenStep(step, prints))
+            if self.runs_at_once:
+                self.run(self.steps[-1])
+        return step
+
+    def check_rows(self, step, budget, caps):
+        ready = []
+        for at, seq in enumerate(step.sequences):
+            first, last = step.query_start[at : at + 2]
+            start, end = step.seq_lens[at] - (last - first), step.seq_lens[at]
+            assert start < end == len(seq) - seq.num_pending
+            assert step.positions[first:last].tolist() == list(range(start, end))
+            assert step.token_ids[first:last].tolist() == seq.tokens[start:end].tolist()
+            whole = seq._state.whole_ranges()
+            assert not any(low < end < high for low, high in whole), "a chunk cuts an atomic span or drafts"
+            assert not any(s.atomic and s.start < start < s.start + s.length for s in self.live[seq].media)
+            if at or not any(low <= start and end == high for low, high in whole):
+                assert last <= (budget or last) and (caps[seq] is None or end - start <= caps[seq])
+            if end == len(seq):
+                ready.append((seq, last - 1))
+        assert list(zip(step.ready, step.logit_rows)) == ready
+
+    def run(self, entry):
+        if not entry.has_run:
+            entry.has_run = True
+            self.device.run(entry.step.layout, entry.fingerprints)
+
+    def sample(self, rng):
+        if self.steps and not (entry := rng.choice(self.steps)).sampled:
+            tokens = [rng.randint(0, 2) for _ in entry.step.ready]
+            entry.step.append(tokens)
+            entry.sampled = True
+            for seq, token in zip(entry.step.ready, tokens):
+                if seq in self.live:
+                    entry.lengths_before_sampling[seq] = len(self.live[seq].tokens)
+                    self.live[seq].tokens.append(token)
+
+    def commit(self, rng):
+        if self.steps:
+            self.run(self.steps[0])
+            self.steps.pop(0).step.commit()
+            for seq, truth in self.live.items():
+                if truth.store and self.caches:
+                    end = min([seq.num_computed, *truth.unknown])
+                    self.must_hit.update(truth.prints[self.size - 1 : end : self.size])
+
+    def decode(self, rng):
+        """A few turns of the ordinary loop, which is what reaches the paths for an unchanged batch."""
+        for _ in range(rng.randint(1, 4) * (not self.steps)):
+            self.open_step(list(self.live))
+            self.sample(rng)
+            self.commit(rng)
+
+    def abort(self, rng):
+        if not self.steps:
+            return
+        at = rng.randrange(len(self.steps))
+        for entry in self.steps[:at]:
+            self.run(entry)
+        for entry in self.steps[at:]:
+            self.device.crash(entry.step.layout)
+        self.steps[at].step.abort()
+        while len(self.steps) > at:
+            for seq, length in self.steps.pop().lengths_before_sampling.items():
+                if seq in self.live:
+                    self.forget_from(seq, length)
+
+    def transfer(self, rng):
+        if self.transfers:
+            self.backlog += self.transfers.take()
+            for _ in range(min(len(self.backlog), rng.randint(1, 8))):
+                transfer = self.backlog.popleft()
+                results = self.device.transfer(transfer, lambda: rng.randint(0, 15) < 15)
+                if transfer.kind not in ("drop", "forget"):
+                    self.transfers.finish(transfer.id, results)
+
+    # Sequences
+
+    def pick(self, rng):
+        return rng.choice(list(self.live.items())) if self.live else (None, None)
+
+    def append(self, rng):
+        seq, truth = self.pick(rng)
+        if truth:
+            tokens = [rng.randint(0, 2) for _ in range(rng.randint(0, self.size + 2))]
+            seq.append(tokens, draft=rng.randint(0, 1) == 1)
+            truth.tokens += tokens
+
+    def append_unknown(self, rng):
+        seq, truth = self.pick(rng)
+        if truth:
+            count = rng.randint(1, 2)
+            seq.append_unknown(count)
+            truth.unknown += range(len(truth.tokens), len(truth.tokens) + count)
+            truth.tokens += [rng.randint(0, 2) for _ in range(count)]
+
+    def resolve(self, rng):
+        seq, truth = self.pick(rng)
+        if truth:
+            count = len(truth.unknown) - rng.randint(0, len(truth.unknown) // 2)
+            seq.resolve([truth.tokens[at] for at in truth.unknown[:count]])
+            del truth.unknown[:count]
+
+    def truncate(self, rng):
+        seq, truth = self.pick(rng)
+        if truth:
+            length = max(1, len(seq) - rng.choice([rng.randint(0, 3), rng.randint(0, len(seq))]))
+            if any(span.atomic and span.start < length < span.start + span.length for span in truth.media):
+                with pytest.raises(ValueError, match="atomic"):
+                    seq.truncate(length)
+            elif length < len(seq):
+                seq.truncate(length)
+                self.forget_from(seq, length)
+
+    def forget_from(self, seq, length):
+        self.live[seq].truncate(length)
+        for entry in self.steps:
+            if entry.lengths_before_sampling.get(seq, -1) >= length:
+                del entry.lengths_before_sampling[seq]
+
+    def fork(self, rng):
+        seq, truth = self.pick(rng)
+        if truth and len(self.live) < 10:
+            child = seq.fork()
+            self.live[child] = truth.copy()
+            for entry in self.steps:
+                if seq in entry.lengths_before_sampling:
+                    entry.lengths_before_sampling[child] = entry.lengths_before_sampling[seq]
+
+    def preempt(self, rng):
+        seq, truth = self.pick(rng)
+        if truth:
+            seq.preempt()
+            assert (seq.num_blocks, seq.num_computed, seq.num_pending) == (0, 0, len(seq))
+
+    def close(self, rng):
+        if self.live:
+            self.finish(self.pick(rng)[0])
+
+    def finish(self, seq):
+        self.remember(self.live.pop(seq))
+        seq.close()
+
+    def abandon(self, rng):
+        if self.live and not self.steps:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", ResourceWarning)
+                del self.live[self.pick(rng)[0]]
+
+    def misuse(self, rng):
+        seq, truth = self.pick(rng)
+        before = self.manager.stats()
+        if truth:
+            with pytest.raises(ValueError, match="repeated"):
+                self.manager.plan([*self.live, seq])
+            with pytest.raises(ValueError, match="position 1"):
+                seq.append([1, -1])
+        if len(self.steps) > 1:
+            with pytest.raises(StateError, match="plan order"):
+                self.steps[-1].step.commit()
+        assert self.manager.stats() == before
+
+    # The cache as a whole
+
+    def retain(self, rng):
+        prompt = self.prompt_of(self.draw_truth(rng))
+        self.leases.append(self.manager.retain(prompt, priority=rng.randint(1, 3), ttl=rng.choice([None, 1, 3])))
+
+    def release(self, rng):
+        if self.leases:
+            self.leases.pop(rng.randrange(len(self.leases))).release()
+
+    def wait(self, rng):
+        self.now += 1
+
+    def invalidate(self, rng):
+        kind, name = rng.choice([("adapter", "a"), ("salt", "a"), ("media", b"A"), ("media", b"B")])
+        self.manager.invalidate(**{kind: name})
+        self.epochs[kind, name] += 1
+        for seq, truth in self.live.items():
+            names = [("adapter", truth.adapter and truth.adapter.name), ("salt", truth.salt)]
+            if seq._state.admitted and (kind, name) in names + [("media", span.digest) for span in truth.media]:
+                truth.store = False
+
+    def clear(self, rng):
+        self.epochs["all"] += 1
+        self.manager.clear(model=rng.choice([None, f"weights {self.epochs['all']}"]))
+        assert self.manager.stats().cached_blocks == 0
+        for seq, truth in self.live.items():
+            truth.store &= not seq._state.admitted
+
+    def drain(self, rng):
+        """The documented loop finishes every sequence; then nothing is held, and every block can be had."""
+        while self.steps:
+            self.commit(rng)
+        for _ in range(100 + 4 * sum(len(seq) for seq in self.live)):
+            for seq in [seq for seq in self.live if not seq.num_pending]:
+                self.finish(seq)
+            if not self.live:
+                break
+            step = self.open_step(list(self.live))
+            self.commit(rng)
+            self.settle_transfers(rng)
+            if step and step.starved and not step.sequences:
+                next(seq for seq in reversed(self.live) if seq.num_blocks).preempt()
+        assert not self.live, "livelock"
+        self.settle_transfers(rng)
+        assert self.manager.stats().held_blocks == 0, "a block leaked"
+        columns = self.manager.num_blocks // len(self.windows)
+        with self.manager.open(Prompt([9] * columns * self.size), max_cached=0, store=False) as seq:
+            with self.manager.plan([seq]) as step:
+                assert step.ready == [seq]
+            self.manager.check()
+
+    def settle_transfers(self, rng):
+        while self.transfers and self.transfers.pending:
+            self.transfer(rng)
