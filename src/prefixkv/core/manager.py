@@ -257,7 +257,7 @@ class BlockManager:
                     raise StateError(f"sequence {place} is closed: take it off the list")
             batch = Batch(states)
             if len(batch.places) < len(states):
-                place = next(place for place, state in enumerate(states) if batch.places[state] != place)
+                place = next(batch.places[s] for place, s in enumerate(states) if batch.places[s] != place)
                 raise InvalidValueError(f"sequence {place} is repeated: pass each sequence once")
             self._batch, self._batch_endings = batch, self._lifecycle.endings
         return passed, self._batch

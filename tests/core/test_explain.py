@@ -1,0 +1,62 @@
+import pytest
+
+from prefixkv import Adapter, Media, Prompt
+from tests.core.helpers import ids, make, press, warm
+
+
+def prompt(tokens=None, adapter=("a", 1), image=b"A", salt="secret"):
+    return Prompt(tokens or ids(1, 13), adapter=Adapter(*adapter), media=[Media(5, 2, image)], salt=salt)
+
+
+@pytest.mark.parametrize(
+    ("asked", "cached", "kind", "words"),
+    [
+        (prompt(), 12, "complete", "all that can be"),
+        (prompt(ids(1, 30)), 12, "never_seen", "from position 12 on were never seen"),
+        (prompt(ids(51, 63)), 0, "never_seen", "never seen"),
+        (prompt([*ids(1, 10), 0, 0, 0]), 8, "tokens", "differ at position 10"),
+        (prompt([1, 2, 0, *ids(4, 13)]), 0, "tokens", "differ at position 2"),
+        (prompt(image=b"B"), 4, "media", "different image or other media at position 5"),
+        (prompt(adapter=("b", 1)), 0, "adapter", "different adapter"),
+        (prompt(adapter=("a", 2)), 0, "version", "different version"),
+        (prompt(salt="other"), 0, "salt", "different salt"),
+    ],
+)
+def test_why_a_hit_ends(asked, cached, kind, words):
+    manager = make()
+    warm(manager, prompt())
+    before = manager.stats()
+    explanation = manager.explain(asked)
+    assert (explanation.num_cached, explanation.kind) == (cached, kind)
+    assert words in explanation.reason and "secret" not in repr(explanation)
+    assert str(explanation) == f"{cached} of {len(asked)} tokens are cached: {explanation.reason}"
+    assert manager.stats() == before
+
+
+def test_evicted_and_invalidated_are_told_from_never_seen():
+    manager = make(4)
+    warm(manager, prompt())
+    press(manager, 2)
+    assert str(manager.explain(prompt())) == "8 of 13 tokens are cached: the block at position 8 was evicted"
+    manager.clear()
+    assert manager.explain(prompt()).kind == "invalidated"
+    assert manager.explain(prompt(salt="other")).kind == "never_seen"
+
+
+def test_in_flight_window_atomic_and_disabled():
+    manager = make(12, windows=(None, 4))
+    with manager.open(ids(1, 17)) as seq, manager.plan([seq]):
+        assert "still being computed" in manager.explain(ids(1, 17)).reason
+    press(manager, 6)
+    assert manager.explain([*ids(1, 8), 50]).kind == "window"
+    manager, media = make(), [Media(2, 8, b"x", atomic=True)]
+    warm(manager, Prompt(ids(1, 13), media=media))
+    assert manager.explain(Prompt([*ids(1, 11), 0, 0], media=media)).kind == "atomic"
+    assert make(prefix_cache=False).explain([1]).kind == "disabled"
+
+
+def test_probe_reveals_nothing_across_salts():
+    manager = make()
+    before = manager.probe(prompt(salt="other"))
+    warm(manager, prompt())
+    assert manager.probe(prompt(salt="other")) == before != manager.probe(prompt())

@@ -1,0 +1,125 @@
+"""Cost follows the request, never the pool. These count lines run and objects kept; they time nothing."""
+
+import gc
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from prefixkv import Adapter, BlockManager, Prompt
+from prefixkv.core.eviction import history
+
+
+def serve(manager, prompt):
+    with manager.open(prompt) as seq, manager.plan([seq]):
+        return seq.num_cached
+
+
+def unique(number, length):
+    return np.full(length, number, np.int32)
+
+
+def lines_run(work):
+    count = 0
+
+    def trace(frame, event, arg):
+        nonlocal count
+        count += 1
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(previous)
+    return count
+
+
+def test_eviction_does_the_same_work_in_a_small_and_a_large_pool():
+    def work_in(num_blocks):
+        manager = BlockManager(num_blocks, 4)
+        for number in range(num_blocks // 500):
+            serve(manager, unique(number, 2000))
+        assert manager.stats().free_blocks == 0
+        return lines_run(lambda: serve(manager, unique(10**6, 400)))
+
+    assert work_in(1_000) == work_in(1_000_000)
+
+
+def test_a_long_prompt_runs_no_more_lines_and_keeps_no_more_objects_than_a_short_one():
+    def cost(length):
+        manager = BlockManager(70_000, 16)
+        gc.collect()
+        before = len(gc.get_objects())
+        lines = lines_run(lambda: serve(manager, unique(1, length)))
+        gc.collect()
+        return lines, len(gc.get_objects()) - before
+
+    cost(1_000)
+    assert cost(1_000) == cost(1_000_000)
+
+
+def test_many_siblings_cost_nothing():
+    def work_with(children):
+        manager = BlockManager(20_000, 4, partial_hits=True)
+        for number in range(children):
+            serve(manager, [1, 2, 3, 4, *[10 + number] * 4])
+        return lines_run(lambda: serve(manager, [1, 2, 3, 4, 15, 15, 0, 0, 0]))
+
+    assert work_with(10) == work_with(5_000)
+
+
+def test_a_chain_deeper_than_the_recursion_limit():
+    manager, depth = BlockManager(10_000, 1), sys.getrecursionlimit() + 100
+    serve(manager, unique(1, depth + 1))
+    for length in range(depth, 0, -1):
+        serve(manager, [*[1] * length, 2])
+    manager.check()
+    assert serve(manager, unique(1, depth + 2)) == depth + 1
+    manager.clear()
+    assert manager.stats().free_blocks == 10_000
+
+
+def decoding(count, context):
+    manager = BlockManager(count * (context // 16 + 20), 16)
+    batch = [manager.open(unique(number, context + 1)) for number in range(count)]
+
+    def step():
+        with manager.plan(batch) as planned:
+            planned.append(np.zeros(count, np.int64))
+
+    for _ in range(4):
+        step()
+    return step
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_decode_step_allocates_nothing_in_proportion_to_the_context():
+    step = decoding(16, 2**17)
+    tracemalloc.start()
+    for _ in range(8):
+        step()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 16 * 2**17 // 16 * 4 / 20
+
+
+@pytest.mark.parametrize("options", [{}, {"windows": (None, 8), "partial_hits": True}])
+def test_memory_does_not_grow_with_the_tenants_served(options, monkeypatch):
+    monkeypatch.setattr(history, "_GENERATION", 64)
+    manager = BlockManager(200, 4, **options)
+
+    def traced_after(numbers):
+        for number in numbers:
+            prompt = Prompt(unique(number, 18), adapter=Adapter(number, 0), salt=str(number))
+            with manager.retain(prompt, ttl=10**6):
+                serve(manager, prompt)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    early, late = traced_after(range(400)), traced_after(range(400, 2400))
+    tracemalloc.stop()
+    assert late - early < 30_000
