@@ -1,0 +1,48 @@
+"""prefixkv behind the small interface through which the benchmarks drive every manager.
+
+- `serve(tokens)` takes one request from arrival to release, and returns its hit.
+- `native(array)` gives the container of tokens that the manager takes fastest.
+- `begin(prompts)` prefills a batch, and `decode(tokens)` adds one token to each of its sequences.
+"""
+
+from prefixkv import BlockManager, Prompt
+
+POOL_TOKENS = 2**21
+
+
+class PrefixKV:
+    """Pays for all that a host needs: the prompt's checks, every array of the step, commit and close."""
+
+    def __init__(self, block_size=16, pool_tokens=POOL_TOKENS, **options):
+        groups = len(options.get("windows", (None,)))
+        self.manager = BlockManager(pool_tokens // block_size * groups, block_size, **options)
+        self.groups = range(groups)
+        self.batch = []
+
+    def native(self, tokens):
+        return tokens
+
+    def serve(self, tokens, **fields):
+        sequence = self.manager.open(Prompt(tokens, **fields))
+        with self.manager.plan([sequence]) as step:
+            for group in self.groups:
+                step.slots(group), step.block_tables(group)
+        sequence.close()
+        return sequence.num_cached
+
+    def begin(self, prompts):
+        self.batch = [self.manager.open(tokens) for tokens in prompts]
+        while any(sequence.num_pending for sequence in self.batch):
+            self.manager.plan(self.batch).commit()
+        for sequence in self.batch:
+            sequence.append(0)
+
+    def decode(self, tokens):
+        with self.manager.plan(self.batch) as step:
+            for group in self.groups:
+                step.slots(group), step.block_tables(group)
+            step.append(tokens)
+
+    def end(self):
+        for sequence in self.batch:
+            sequence.close()
