@@ -10,14 +10,18 @@ few vector operations.
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from prefixkv.core.content import Content
 from prefixkv.core.geometry import Range
-from prefixkv.core.hashing import chain, root_hash
+from prefixkv.core.hashing import root_hash
 from prefixkv.core.run import Run
 from prefixkv.core.tokens import Ints
 
@@ -171,8 +175,17 @@ class SequenceState(Content):
     def note(self, note: Any) -> None:
         self.ticket.note = note
 
-    def hashes(self, stride: int, start: int = 0, parent: int | None = None) -> list[int]:
-        return chain(self, start, self.final, stride, root_hash("", self.scope) if parent is None else parent)
+    @property
+    def num_cached(self) -> int:
+        return self.ticket.num_cached or 0
+
+    def hashes(self, ends: Sequence[int], start: int = 0, parent: int | None = None) -> list[int]:
+        seed = root_hash("", self.scope) if parent is None else parent
+        pieces = pairwise([start, *ends[: bisect_right(ends, self.final)]])
+        if self.spans:
+            return [seed := xxh3_64_intdigest(self.key(first, last), seed) for first, last in pieces]
+        with memoryview(self.tokens) as view:
+            return [seed := xxh3_64_intdigest(view[first:last], seed) for first, last in pieces]
 
 
 class Batch:

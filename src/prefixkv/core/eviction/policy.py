@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 
@@ -22,6 +23,10 @@ class CachedRun(Protocol):
     @property
     def num_tokens(self) -> int:
         """Its length in tokens."""
+
+    @property
+    def parent(self) -> CachedRun | None:
+        """The run that it continues. At the start of a prompt that is an empty run, which is never evictable."""
 
     @property
     def is_leaf(self) -> bool:
@@ -46,10 +51,15 @@ class ServedRequest(Protocol):
     def length(self) -> int:
         """Its tokens now, generated ones included."""
 
-    def hashes(self, stride: int, start: int = 0, parent: int | None = None) -> list[int]:
-        """A hash for each `stride` tokens, covering adapter, salt, media and all earlier tokens.
+    @property
+    def num_cached(self) -> int:
+        """The prompt tokens that it reused."""
 
-        To continue an earlier list, pass the position where it ended and its last hash.
+    def hashes(self, ends: Sequence[int], start: int = 0, parent: int | None = None) -> list[int]:
+        """A 64-bit hash at each of the rising positions `ends`, as far as its tokens are known.
+
+        Each covers adapter, salt, media, all earlier tokens and the earlier `ends`. To continue an earlier list,
+        pass the position where it ended and its last hash.
         """
 
 
