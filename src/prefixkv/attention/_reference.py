@@ -62,7 +62,7 @@ def attend_span(
         end = min(start + _CHUNK, span.queries)
         rows = slice(span.row + start, span.row + end)
         distance = keys[-span.queries :][start:end, None] - keys
-        grouped = q[rows].float().unflatten(1, (cache.kv_heads, -1))
+        grouped = torch.unflatten(q[rows].float(), 1, (cache.kv_heads, -1))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, k).flatten(0, 1).float() * scoring.scale
         if scoring.softcap is not None:
             scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
@@ -72,7 +72,7 @@ def attend_span(
         total = scores.logsumexp(-1)
         if scoring.sinks is not None:
             total = torch.logaddexp(total, scoring.sinks.float()[:, None])
-        weights = (scores - total[..., None]).exp().unflatten(0, (cache.kv_heads, -1))
+        weights = torch.unflatten((scores - total[..., None]).exp(), 0, (cache.kv_heads, -1))
         out[rows] = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
         if lse is not None:
             lse[rows] = total.T

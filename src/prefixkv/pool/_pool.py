@@ -94,11 +94,11 @@ class KVPool:
         # A tensor made in inference mode could not be written outside it, as a tier's thread does.
         with torch.inference_mode(False):
             self._bytes = _allocate((grouping.slots, num_blocks, page_bytes), device)
-            halves = self._bytes.view(kv_dtype).split([block_size * heads * dim, block_size * heads * v_dim], dim=2)
+            halves = self._bytes.view(kv_dtype).tensor_split([block_size * heads * dim], dim=2)
             if page_layout == "HND":
-                k, v = (half.unflatten(2, (heads, block_size, -1)).transpose(2, 3) for half in halves)
+                k, v = (torch.unflatten(half, 2, (heads, block_size, -1)).transpose(2, 3) for half in halves)
             else:
-                k, v = (half.unflatten(2, (block_size, heads, -1)) for half in halves)
+                k, v = (torch.unflatten(half, 2, (block_size, heads, -1)) for half in halves)
             views = [(k[slot].detach(), v[slot].detach()) for slot in range(grouping.slots)]
         self._layers = [
             (group, Cache(*views[slot], *scales)) for (group, slot), *scales in zip(grouping.places, k_scales, v_scales)
@@ -189,8 +189,8 @@ class KVPool:
         Raises:
             InvariantError: if the kernels disagree with the reference on a small case.
         """
-        cache = self._layers[0][1]
-        warm_up(self._backend, cache, self._dtype, self._query_heads or cache.kv_heads)
+        caches = [cache for _, cache in self._layers]
+        warm_up(self._backend, caches, self._dtype, self._query_heads or caches[0].kv_heads)
 
     def fixed_buffers(self, *, max_tokens: int, max_sequences: int, max_blocks: int) -> FixedBuffers:
         """Buffers for `prepare`, for steps of up to these sizes; `max_blocks` is that of the longest sequence."""
@@ -217,7 +217,8 @@ class KVPool:
                 f"the step has block_size={layout.block_size} and {layout.num_groups} layer groups: build its "
                 f"manager with this pool's block_size={self.block_size} and windows={self._windows}"
             )
-        for blocks in (layout.copies, *map(layout.block_tables, range(layout.num_groups))):
+        used: list[NDArray[Any]] = [layout.copies, *map(layout.block_tables, range(layout.num_groups))]
+        for blocks in used:
             if blocks.size and blocks.max() >= self.num_blocks:
                 raise InvalidValueError(
                     f"the step uses block {blocks.max()}: build its manager with this pool's "
@@ -254,7 +255,7 @@ class KVPool:
         check.tensor("data", data, (len(index), self.bytes_per_block), (torch.uint8,), None)
         if len(np.unique(index)) != len(index):
             raise InvalidValueError("ids names a block twice, so which data it would get is undefined")
-        pages = data.to(self.device).unflatten(1, (self._bytes.shape[0], self._bytes.shape[2]))
+        pages = torch.unflatten(data.to(self.device), 1, (self._bytes.shape[0], self._bytes.shape[2]))
         self._bytes.transpose(0, 1).index_copy_(0, torch.from_numpy(index).to(self.device), pages)
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()

@@ -17,6 +17,7 @@ import numba
 import numpy as np
 import torch
 from numba import types
+from numba.core.registry import cpu_target
 
 from prefixkv.attention._cpu import abi
 from prefixkv.attention._cpu.abi import AHEAD, CHUNK, HEADS, LANES, PANEL, SPLIT, STRIP, TILE, WIDE_TILE
@@ -42,7 +43,7 @@ from prefixkv.attention._cpu.simd import (
 )
 from prefixkv.attention._cpu.tiles import prefetch_row, score_strip, score_tile, weigh_strip, weigh_tile, widen_row
 
-_TAGS = {
+_TAGS: dict[torch.dtype, np.generic] = {
     torch.float32: np.float32(0),
     torch.float16: np.int16(0),
     torch.bfloat16: np.uint16(0),
@@ -58,7 +59,7 @@ _jit: Callable[[Callable[..., Any]], Any] = numba.njit(
 
 def _view(record: np.dtype[np.void]) -> Any:
     kind = numba.from_dtype(record)
-    as_pointer = numba.core.registry.cpu_target.target_context.get_value_type(kind)
+    as_pointer = cpu_target.target_context.get_value_type(kind)
     return primitive(kind, types.voidptr)(lambda b, call: b.bitcast(call, as_pointer))
 
 

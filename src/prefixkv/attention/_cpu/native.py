@@ -18,8 +18,8 @@ from prefixkv.attention._cpu.threads import run
 from prefixkv.attention._reference import quantise
 from prefixkv.attention._spans import Span, read_slots
 
-_WRITE = struct.Struct(f"{len(abi.WRITE)}q")
-_ATTEND = struct.Struct(f"{len(abi.ATTEND) - 3}q3d")
+_WRITE = struct.Struct(f"{abi.WRITE.itemsize // 8}q")
+_ATTEND = struct.Struct(f"{abi.ATTEND.itemsize // 8 - 3}q3d")
 _NO_WINDOW = 2**40
 # Below these sizes, waking a second thread costs more than it saves.
 _PARALLEL_PRODUCTS = 100_000

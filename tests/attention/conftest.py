@@ -1,0 +1,39 @@
+"""The `target` fixture: every way in which this process can run attention.
+
+Triton's interpreter is a switch for the whole process. So `test_interpreter.py` starts a second pytest with it on,
+and in that one the only target is Triton.
+"""
+
+import math
+
+import pytest
+import torch
+
+from prefixkv.attention import _ops
+from prefixkv.attention._cpu import dispatch
+from tests.attention.cases import INTERPRETED, Target
+
+collect_ignore = [] if INTERPRETED else ["test_triton.py"]
+
+_NAMES = ["triton"] if INTERPRETED else ["reference", "numba", "numba+torch", "torch"]
+if torch.cuda.is_available() and not INTERPRETED:
+    _NAMES.append("triton-gpu")
+
+
+@pytest.fixture(autouse=True)
+def _forget_schedules():
+    """Tests change how the CPU back end routes a step, which a remembered schedule would hide."""
+    _ops._recent.clear()
+    yield
+    _ops._recent.clear()
+
+
+@pytest.fixture(params=_NAMES)
+def target(request, monkeypatch):
+    name = request.param
+    if name == "torch":
+        monkeypatch.setattr(dispatch, "_native", lambda: None)
+    monkeypatch.setattr(dispatch, "LONG_PREFILL", 2 if name == "numba+torch" else math.inf)
+    if name == "triton-gpu":
+        return Target("triton", "cuda")
+    return Target(name if name in ("reference", "triton") else "cpu")
