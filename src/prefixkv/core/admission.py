@@ -24,8 +24,15 @@ def quote(index: Index, content: Content, limit: int, whole: list[Range], availa
     """The best hit and its cost. A partial hit needs a block more, so it is given up if only that does not fit."""
     best = _price(index, content, find_hit(index, content, limit, index.partial_hits), whole)
     if best.peak > available and best.hit.length % index.geometry.block_size:
-        return _price(index, content, find_hit(index, content, limit, False), whole)
+        aligned = _price(index, content, find_hit(index, content, limit, False), whole)
+        if aligned.peak <= available:
+            return aligned
     return best
+
+
+def quote_prompt(index: Index, prompt: Content) -> Quote:
+    """What a new request for `prompt` would be offered now."""
+    return quote(index, prompt, len(prompt.tokens) - 1, prompt.atomic_ranges(), index.allocator.num_available)
 
 
 def _price(index: Index, content: Content, hit: Hit, whole: list[Range]) -> Quote:

@@ -35,6 +35,11 @@ class Allocator:
         self.use = np.zeros(num_blocks, np.int32)
         self._use = self.use.data  # The same memory, faster for single items.
 
+    @property
+    def num_available(self) -> int:
+        """The blocks that are free or can be evicted."""
+        return self.num_blocks - self.num_held
+
     def take(self, count: int) -> Ints:
         """Hold `count` free blocks. The caller has made sure that there are so many."""
         self.num_free -= count

@@ -68,6 +68,9 @@ class Content:
             key += b"".join([span.key for span in spans_within(self.spans, start, end)])
         return key
 
+    def atomic_ranges(self) -> list[tuple[int, int]]:
+        return [(span.start, span.end) for span in self.spans if span.atomic] if self.spans else []
+
     def has_media(self, media: str | bytes | None) -> bool:
         return any(span.digest == media for span in self.spans)
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from prefixkv.core.admission import quote_prompt
 from prefixkv.core.content import Content, Scope
-from prefixkv.core.matching import Hit, find_hit
+from prefixkv.core.matching import Hit
 from prefixkv.core.parts import Parts
 from prefixkv.core.run import Run
 
@@ -37,9 +38,8 @@ class Explanation:
 
 
 def explain(parts: Parts, content: Content) -> Explanation:
-    length = len(content.tokens)
-    hit = find_hit(parts.index, content, length - 1, parts.index.partial_hits)
-    return Explanation(length, hit.length, *_find_reason(parts, content, hit))
+    hit = quote_prompt(parts.index, content).hit
+    return Explanation(len(content.tokens), hit.length, *_find_reason(parts, content, hit))
 
 
 def _find_reason(parts: Parts, content: Content, hit: Hit) -> _Finding:

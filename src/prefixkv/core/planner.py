@@ -64,11 +64,10 @@ class Plan:
     )  # fmt: skip
 
     def __init__(self, planner: Planner, starts: NDArray[np.int64], ends: NDArray[np.int64], budget: int) -> None:
-        allocator = planner.index.allocator
         self._planner = planner
         self._geometry = planner.index.geometry
         self._budget = self._full_budget = budget
-        self._available = allocator.num_blocks - allocator.num_held  # Less what this step has been promised.
+        self._available = planner.index.allocator.num_available  # Less what this step has been promised.
         self._reserved = 0  # What the sequences so far will need in later steps.
         self._blocked = False
         self._growth: list[tuple[SequenceState, int]] = []

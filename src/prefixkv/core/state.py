@@ -150,7 +150,7 @@ class SequenceState(Content):
         if not self.spans and not self.drafts:
             return []
         merged: list[Range] = []
-        for start, end in sorted([(span.start, span.end) for span in self.spans if span.atomic] + self.drafts):
+        for start, end in sorted(self.atomic_ranges() + self.drafts):
             if merged and start < merged[-1][1]:
                 merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
             else:
