@@ -1,0 +1,145 @@
+"""PEFT adapters: which can be run, the version of each, and switching to one for a forward pass."""
+
+from __future__ import annotations
+
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from prefixkv import Adapter, digest
+from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.hf._survey import WRAPPED, Survey, overriding
+
+# These treat each token alone, and keep all their state in the layers that they wrap.
+_SUPPORTED = ("LORA", "IA3", "LOHA", "LOKR")
+
+
+@dataclass
+class _Contents:
+    """All that the layers hold under one adapter's name."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+    settings: list[Any] = field(default_factory=list)
+    training: list[Any] = field(default_factory=list)
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            self.settings.append(tuple(value.shape))
+        elif isinstance(value, nn.Module):
+            if value.training:
+                self.training.append(value)
+            for part in (*value._parameters.values(), *value._buffers.values(), *value._modules.values()):
+                self.add(part)
+        elif value is None or isinstance(value, int | float | str | list | tuple):
+            self.settings.append(value)
+        else:
+            self.settings.append(type(value).__name__)
+
+
+class Adapters:
+    """Watches the adapters of a model as its owner loads, deletes, swaps and rescales them."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._seed = secrets.randbits(64)  # So that nobody can craft weights with another load's checksum.
+        self._known: dict[str, tuple[object, Adapter]] = {}
+        self._training: dict[str, list[Any]] = {}
+        for name, config in self._configs().items():
+            _check_supported(name, config)
+
+    def current(self, name: str, survey: Survey) -> Adapter:
+        """The adapter, with a digest of its contents now as its version.
+
+        A hot swap writes through `.data`, which leaves no trace but the values. So every call reads them, with a
+        fast checksum, and the slow digest is taken only when that changes.
+        """
+        configs = self._configs()
+        if name not in configs:
+            known = f"the model has {', '.join(map(repr, sorted(configs)))}" if configs else "the model has none"
+            raise InvalidValueError(f"unknown adapter {name!r}: {known}")
+        _check_supported(name, configs[name])
+        contents = _gather(name, survey)
+        if not contents.tensors:
+            raise InvalidValueError(f"adapter {name!r} is in none of the model's layers: was it unloaded?")
+        mark = contents.settings, self._checksum(contents.tensors)
+        if name not in self._known or self._known[name][0] != mark:
+            version = digest(repr(contents.settings), contents.tensors)
+            self._known = {other: known for other, known in self._known.items() if other in configs}
+            self._known[name] = mark, Adapter(name, version)
+        self._training = {other: modules for other, modules in self._training.items() if other in configs}
+        self._training[name] = contents.training
+        return self._known[name][1]
+
+    @contextmanager
+    def only(self, name: str | None, survey: Survey) -> Iterator[None]:
+        """Run every adapted layer, the vision tower's and the embedding's too, with this adapter or with none."""
+        layers = [layer for _, layer in survey.adapted]
+        with (
+            overriding(layers, _active_adapter=[] if name is None else [name], _disable_adapters=name is None),
+            overriding(() if name is None else self._training[name], training=False),
+        ):
+            yield
+
+    def _configs(self) -> dict[str, Any]:
+        return getattr(self._model, "peft_config", None) or {}
+
+    def _checksum(self, tensors: list[Tensor]) -> list[tuple[torch.dtype, int]]:
+        alike = defaultdict(list)
+        for tensor in tensors:
+            alike[tensor.dtype, tensor.device].append(tensor)
+        with torch.no_grad():  # One copy to the host for all of them, not one each.
+            joined = [torch._C._nn.flatten_dense_tensors(group).cpu().detach() for group in alike.values()]
+        return [(x.dtype, xxhash.xxh3_128_intdigest(x.view(torch.uint8).numpy().data, self._seed)) for x in joined]
+
+
+def check_unmerged(survey: Survey) -> None:
+    for _, layer in survey.adapted:
+        if layer.merged_adapters:
+            raise StateError(
+                f"adapter {layer.merged_adapters[0]!r} is merged into the base weights, so requests cannot choose: "
+                "call unmerge_adapter(), or make it the base model with merge_and_unload()"
+            )
+
+
+def _check_supported(name: str, config: Any) -> None:
+    kind = getattr(config.peft_type, "value", config.peft_type)
+    if config.is_prompt_learning:
+        reason = f"it is prompt tuning ({kind}), which adds tokens of its own"
+    elif getattr(config, "alora_invocation_tokens", None):
+        reason = "it is an activated LoRA, whose KV depends on where it is invoked"
+    elif getattr(config, "arrow_config", None):
+        reason = "it routes between other adapters (Arrow)"
+    elif kind not in _SUPPORTED:
+        reason = f"it is {kind}, and only {', '.join(_SUPPORTED)} are handled"
+    else:
+        return
+    raise InvalidValueError(f"Engine cannot run adapter {name!r}: {reason}")
+
+
+def _gather(name: str, survey: Survey) -> _Contents:
+    contents = _Contents()
+    for path, layer in survey.adapted:
+        # Weights, scalings and flags are each kept in a mapping from adapter names.
+        found = [
+            (attribute, table[name])
+            for attribute, table in vars(layer).items()
+            if type(table) is dict and name in table and attribute[0] != "_"
+        ]
+        for attribute, child in layer._modules.items():
+            if attribute not in WRAPPED and child is not None:
+                tables = child._modules, child._parameters, child._buffers
+                found += [(attribute, table[name]) for table in tables if name in table]
+        if found:
+            contents.settings.append(path)
+            for attribute, value in found:
+                contents.settings.append(attribute)
+                contents.add(value)
+    return contents

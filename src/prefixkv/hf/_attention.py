@@ -1,0 +1,75 @@
+"""Routes a transformers model's attention calls to our own function, for the length of one forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+from transformers import AttentionInterface
+
+from prefixkv.pool import Batch
+
+# No mask function is registered under this name, so transformers builds no masks.
+PAGED = "prefixkv"
+
+Attend = Callable[[Any, Tensor, Tensor, Tensor, Any, dict[str, Any]], Tensor]
+"""Takes the module, `q`, `k` and `v` as `[1, heads, T, dim]`, the mask and the options; gives `[1, T, heads, dim]`."""
+
+# Not a keyword of the forward pass, because some models do not hand keywords down to their layers.
+_current: ContextVar[Attend] = ContextVar("prefixkv.hf.attend")
+
+
+def dispatch(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    return _current.get()(module, query, key, value, attention_mask, options), None
+
+
+AttentionInterface.register(PAGED, dispatch)
+
+
+def text_configs(model: Any) -> list[Any]:
+    """The configs from which the language model's layers read their attention function. A vision tower has its own."""
+    kind = type(model.config.get_text_config(decoder=True))
+    configs = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in configs if type(config) is kind}.values())
+
+
+@contextmanager
+def routed(configs: list[Any], attend: Attend, name: str = PAGED) -> Iterator[None]:
+    """This does what `set_attn_implementation` does, without walking the whole model twice in every step."""
+    before = [config._attn_implementation_internal for config in configs]
+    token = _current.set(attend)
+    try:
+        for config in configs:
+            config._attn_implementation_internal = name
+        yield
+    finally:
+        for config, implementation in zip(configs, before):
+            config._attn_implementation_internal = implementation
+        _current.reset(token)
+
+
+class PagedLayers:
+    """Attends through the pool. The n-th call of a forward pass is the pool's n-th layer."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._attend = batch.attend
+        self.calls = 0
+
+    def __call__(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        layer, self.calls = self.calls, self.calls + 1
+        if not q.dtype is k.dtype is v.dtype:  # Some models rotate in fp32.
+            q, k = q.to(v.dtype), k.to(v.dtype)
+        return self._attend(
+            layer,
+            q.transpose(1, 2).squeeze(0),
+            k.transpose(1, 2).squeeze(0),
+            v.transpose(1, 2).squeeze(0),
+            scale=options.get("scaling"),
+            softcap=options.get("softcap"),
+            sinks=options.get("s_aux"),
+        ).unsqueeze(0)

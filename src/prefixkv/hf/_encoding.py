@@ -1,0 +1,107 @@
+"""Turns a request's text, messages or ids, with its images, into a `Prompt`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from prefixkv import Adapter, Prompt
+from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.hf import _checks as check
+from prefixkv.hf._request import Request
+from prefixkv.hf._vision import Tile, Vision
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A request's input, as the manager and the model take it."""
+
+    prompt: Prompt
+    tiles: list[Tile]
+    positions: NDArray[np.int64] | None  # [3, len(prompt)], for a model whose RoPE positions are not KV positions.
+
+
+def find_tokenizer(processor: Any) -> Any:
+    """The tokenizer in `processor`, which is `None` for no processor or a bare image processor."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        return tokenizer
+    if processor is None or hasattr(processor, "preprocess"):
+        return None
+    raise InvalidTypeError(f"processor must be a tokenizer, a processor or None, not {check.describe(processor)}")
+
+
+class Encoder:
+    def __init__(self, processor: Any, vision: Vision, vocab_size: int, max_length: int) -> None:
+        self.tokenizer = find_tokenizer(processor)
+        self._processor, self._vision = processor, vision
+        self._vocab_size, self._max_length = vocab_size, max_length
+
+    def encode(self, request: Request, adapter: Adapter | None) -> Encoded:
+        given, images = request.prompt, list(request.images)
+        is_chat = isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], Mapping)
+        if self.tokenizer is None and (is_chat or isinstance(given, str) or request.stop):
+            what = "stop strings need" if request.stop else "text needs"
+            raise InvalidValueError(f"{what} a tokenizer: give Engine one as its processor, or use token ids")
+        if is_chat and (inline := _inline_images(given)):
+            if images:
+                raise InvalidValueError("images are given both in the messages and as images=: use one of the two")
+            images = inline
+        pictures = self._vision.read(images, request.salt)
+        if is_chat or isinstance(given, str):
+            # A chat template writes the special tokens itself.
+            text = self._render(given) if is_chat else given
+            given = self._vision.expand(self._tokenize(text, add_special_tokens=not is_chat), pictures)
+        tokens = Prompt(given.cpu() if isinstance(given, torch.Tensor) else given).tokens
+        tiles = self._vision.place(tokens, pictures)
+        if len(tokens) > self._max_length:
+            raise InvalidValueError(
+                f"the prompt has {len(tokens)} tokens, and the model's context is {self._max_length}: shorten it"
+            )
+        if tokens[worst := tokens.argmax()] >= self._vocab_size:
+            raise InvalidValueError(
+                f"token id {tokens[worst]} at position {worst} is outside the model's vocabulary of {self._vocab_size}"
+            )
+        prompt = Prompt(tokens, adapter=adapter, media=[tile.span for tile in tiles], salt=request.salt)
+        return Encoded(prompt, tiles, self._vision.positions(tokens, pictures))
+
+    def _render(self, messages: Any) -> str:
+        owner = self._processor if getattr(self._processor, "chat_template", None) else self.tokenizer
+        if not owner.chat_template:
+            raise InvalidValueError("chat messages need a chat template, and this tokenizer has none: pass text")
+        try:
+            return str(owner.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise InvalidValueError(f"the chat template refused the messages: {error}") from error
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidValueError(f"the prompt has a lone surrogate at character {error.start}") from None
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return ids
+
+
+def _inline_images(messages: Any) -> list[Any]:
+    """Check the messages, and return the images that they carry."""
+    images = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
+            raise InvalidValueError(f"message {index} needs a 'role' and a 'content', and is {check.describe(message)}")
+        content = message.get("content")
+        for part in content if isinstance(content, list | tuple) else ():
+            # Templates drop the parts that they do not know, and the model would answer without them.
+            if not isinstance(part, Mapping) or part.get("type") not in ("text", "image"):
+                raise InvalidValueError(
+                    f"each part of message {index} needs the 'type' 'text' or 'image', unlike {check.describe(part)}"
+                )
+            if part["type"] == "image":
+                images += [part[key] for key in ("image", "path", "url") if part.get(key) is not None][:1]
+    return images

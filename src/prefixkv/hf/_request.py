@@ -1,0 +1,90 @@
+"""`Request`: what to generate, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.hf import _checks as check
+
+_MAX_SAMPLES = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One prompt and its options. Decoding is greedy unless `temperature` is above 0.
+
+    A bad option raises `InvalidTypeError` or `InvalidValueError` here. The prompt, images and adapter are checked
+    against the model when the request is given to an `Engine`.
+    """
+
+    prompt: Any
+    """Text, token ids (a list, 1-D array or 1-D tensor), or chat messages for the processor's chat template."""
+    images: Sequence[Any] = ()
+    """PIL images, `[height, width, 3]` arrays or file paths, in the order of the prompt's placeholders."""
+    adapter: str | None = None
+    """The name of a PEFT adapter of the model. `None` is the base model, whichever adapter is active."""
+    salt: str | bytes | None = field(default=None, repr=False)
+    """Requests with different salts share nothing."""
+    max_new_tokens: int = 32
+    """The most tokens that each sample may have; at least 1."""
+    _: KW_ONLY
+    temperature: float = 0.0
+    """Above 0, tokens are sampled from `softmax(logits / temperature)`."""
+    top_k: int = 0
+    """Sample from this many of the likeliest tokens. 0 is no limit."""
+    top_p: float = 1.0
+    """Sample from the fewest likeliest tokens whose probabilities reach this sum."""
+    min_p: float = 0.0
+    """Sample from the tokens with at least this share of the highest probability."""
+    repetition_penalty: float | None = None
+    """As in `model.generate`; it applies to greedy decoding too. `None` takes the model's `generation_config`."""
+    seed: int | None = None
+    """Fixes the samples, whatever else is in the batch. `None` draws a seed from torch's global generator."""
+    n: int = 1
+    """The number of samples. The prompt is computed once."""
+    stop: str | Sequence[str] = ()
+    """Strings that end a sample. Its text ends before the first of them."""
+    stop_token_ids: Sequence[int] = ()
+    """Tokens that end a sample, besides the model's end-of-sequence tokens."""
+    ignore_eos: bool = False
+    """Go on past the model's end-of-sequence tokens."""
+
+    def __post_init__(self) -> None:
+        if self.adapter is not None:
+            check.instance("adapter", self.adapter, str)
+        if self.salt is not None:
+            check.instance("salt", self.salt, str, bytes)
+        check.instance("ignore_eos", self.ignore_eos, bool)
+        checked: dict[str, Any] = {
+            "images": _listed("images", self.images),
+            "max_new_tokens": check.integer("max_new_tokens", self.max_new_tokens, 1, 2**63),
+            "temperature": check.number("temperature", self.temperature, zero=True),
+            "top_k": check.integer("top_k", self.top_k, 0),
+            "top_p": check.number("top_p", self.top_p, zero=False, high=1),
+            "min_p": check.number("min_p", self.min_p, zero=True, high=1),
+            "n": check.integer("n", self.n, 1, _MAX_SAMPLES),
+            "stop": (self.stop,) if isinstance(self.stop, str) else _listed("stop", self.stop),
+            "stop_token_ids": tuple(
+                check.integer("each of stop_token_ids", token, 0)
+                for token in _listed("stop_token_ids", self.stop_token_ids)
+            ),
+        }
+        if self.repetition_penalty is not None:
+            checked["repetition_penalty"] = check.number("repetition_penalty", self.repetition_penalty, zero=False)
+        if self.seed is not None:
+            checked["seed"] = check.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        for text in checked["stop"]:
+            check.instance("each of stop", text, str)
+            if not text:
+                raise InvalidValueError("stop holds an empty string, which would end every sample before it starts")
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def _listed(name: str, values: object) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple | range):
+        raise InvalidTypeError(f"{name} must be a list, not {check.describe(values)}: write {name}=[...]")
+    return tuple(values)

@@ -1,0 +1,90 @@
+"""What a model's class and config say about whether, and how far, the engine can run it."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from transformers import PreTrainedModel
+
+from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.hf import _checks as check
+
+_LONGEST = 2**24 - 1  # The manager's limit, less the last sampled token.
+
+_REFUSED_SETTINGS = {
+    "add_cross_attention": "it has cross-attention layers",
+    "cross_attention_layers": "it has cross-attention layers",
+    "num_kv_shared_layers": "some of its layers share KV",
+    "attention_chunk_size": "it has chunked attention",
+    "alibi": "it adds ALiBi through the attention mask",
+}
+
+
+def refuse(model: Any, reason: str) -> NoReturn:
+    raise InvalidValueError(f"Engine cannot run {type(model).__name__}: {reason}")
+
+
+def unwrap(model: Any) -> Any:
+    """The transformers model inside the wrappers of `torch.compile` and PEFT. Adapter layers stay in it."""
+    inner = getattr(model, "_orig_mod", model)
+    if isinstance(inner, torch.nn.Module) and hasattr(inner, "get_base_model"):
+        inner = inner.get_base_model()  # type: ignore[operator]
+    if not isinstance(inner, PreTrainedModel):
+        raise InvalidTypeError(
+            f"model must be a transformers or PEFT model, not {check.describe(model)}: "
+            "load one with AutoModelForCausalLM.from_pretrained"
+        )
+    return inner
+
+
+def check_architecture(model: Any) -> None:
+    """Refuse by name what is known not to work. `probe` then tests the rest."""
+    config = model.config.get_text_config(decoder=True)
+    if model.config.is_encoder_decoder:
+        refuse(model, "it is an encoder-decoder model")
+    if not model.can_generate():
+        refuse(model, "it has no causal language-model head; load it with AutoModelForCausalLM")
+    if getattr(model, "_is_stateful", False):
+        refuse(model, "it has recurrent layers, whose state is not KV")
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        refuse(model, f"it has {' and '.join(sorted(others))} layers, and only full and sliding attention are handled")
+    for setting, reason in _REFUSED_SETTINGS.items():
+        if getattr(config, setting, None):
+            refuse(model, f"{reason} ({setting})")
+    if not model._can_set_attn_implementation():
+        refuse(model, "its attention does not go through transformers' AttentionInterface")
+    devices = {str(parameter.device) for parameter in model.parameters()}
+    if len(devices) != 1 or "meta" in devices:
+        refuse(model, f"its weights are on {' and '.join(sorted(devices))}; put them all on one real device")
+    if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        refuse(model, f"it is in {model.dtype}; convert it to float32, float16 or bfloat16")
+
+
+def context_length(model: Any) -> int:
+    """How many positions the model can compute."""
+    config = model.config.get_text_config(decoder=True)
+    stated = getattr(config, "max_position_embeddings", None) or _LONGEST
+    rope = getattr(config, "rope_parameters", None) or {}
+    per_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    return min(_LONGEST, *(_rope_length(parameters, stated) for parameters in per_layer_type or [rope]))
+
+
+def _rope_length(rope: dict[str, Any], stated: int) -> int:
+    kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings") or stated
+    # Past their original context, these two rotate every key by the batch's length, so KV could not be shared.
+    if kind == "longrope":
+        return int(original)
+    if kind == "dynamic":
+        return stated - 1  # At exactly `stated`, transformers keeps the frequencies of an earlier, longer call.
+    if kind in ("yarn", "linear"):
+        return max(stated, int(original * (rope.get("factor") or 1)))
+    return stated
+
+
+def end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """The tokens at which `model.generate` stops or, if it names none, the tokenizer's."""
+    ids = model.generation_config.eos_token_id
+    if ids is None:
+        ids = getattr(tokenizer, "eos_token_id", None)
+    return [] if ids is None else torch.as_tensor(ids).flatten().tolist()

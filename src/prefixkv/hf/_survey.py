@@ -1,0 +1,58 @@
+"""One quick walk over a model's modules, to see what its owner has changed since the last call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# The children through which a PEFT layer reaches the module that it wraps. Its others belong to adapters.
+WRAPPED = ("base_layer", "original_module", "token_adapter")
+
+
+class Survey:
+    """The model's modules by path. Paths skip PEFT's wrappers, so loading an adapter does not rename a weight.
+
+    Attributes:
+        base: the modules of the base model.
+        adapted: the PEFT layers that wrap some of them.
+        training: those of both kinds that are in training mode.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.base: list[tuple[str, Any]] = []
+        self.adapted: list[tuple[str, Any]] = []
+        self.training: list[Any] = []
+        pending = [("", model)]
+        for entry in pending:
+            path, module = entry
+            if module.training:
+                self.training.append(module)
+            children = module._modules
+            if hasattr(type(module), "adapter_layer_names"):
+                self.adapted.append(entry)
+                pending += [(path, children[name]) for name in WRAPPED if name in children]
+            else:
+                self.base.append(entry)
+                if children:
+                    pending += [(f"{path}.{name}", child) for name, child in children.items() if child is not None]
+
+
+@contextmanager
+def overriding(modules: Iterable[Any], **values: Any) -> Iterator[None]:
+    """Set plain attributes of modules, and put back exactly what was there.
+
+    `eval()` and PEFT's `set_adapter` cannot be undone exactly (the second resets `requires_grad`), and are too slow
+    for every step.
+    """
+    saved = [(state, {name: state[name] for name in values if name in state}) for state in map(vars, modules)]
+    try:
+        for state, _ in saved:
+            state.update(values)
+        yield
+    finally:
+        for state, before in saved:
+            if len(before) < len(values):
+                for name in values:
+                    state.pop(name, None)
+            state.update(before)
