@@ -1,6 +1,7 @@
 """A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch."""
 
 from prefixkv.core.digest import digest
+from prefixkv.core.events import AllCleared, BlocksRemoved, BlocksStored, Events
 from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.eviction.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.explain import Explanation
@@ -25,9 +26,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Adapter",
+    "AllCleared",
     "BlockManager",
+    "BlocksRemoved",
+    "BlocksStored",
     "CachedRun",
     "CapacityError",
+    "Events",
     "EvictionPolicy",
     "Explanation",
     "InvalidTypeError",

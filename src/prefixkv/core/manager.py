@@ -14,19 +14,22 @@ from prefixkv.core.admission import quote
 from prefixkv.core.audit import audit
 from prefixkv.core.checks import MAX_INT32, check_int, check_type, describe
 from prefixkv.core.content import Content
+from prefixkv.core.events import Events
 from prefixkv.core.eviction.choice import choose_policy
 from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.eviction.policy import EvictionPolicy
 from prefixkv.core.explain import Explanation, explain
 from prefixkv.core.geometry import Geometry, Range
 from prefixkv.core.hashing import chain, root_hash
+from prefixkv.core.index import IndexObserver
 from prefixkv.core.parts import Parts
 from prefixkv.core.prompt import Prompt, content_of
+from prefixkv.core.run import Run
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.state import NEVER, Batch, SequenceState, Ticket
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
-from prefixkv.core.tokens import TokensLike
+from prefixkv.core.tokens import Ints, TokensLike
 from prefixkv.core.transfers import Transfers
 from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, StateError
 
@@ -86,6 +89,7 @@ class BlockManager:
         self._parts.planner.use_cache = prefix_cache
         self._lifecycle = self._parts.lifecycle
         self._transfers: Transfers | None = None
+        self._events: Events | None = None
         self._owner = threading.get_ident()
         self._batch, self._batch_endings = Batch([]), 0
 
@@ -150,6 +154,8 @@ class BlockManager:
         except CapacityError as error:
             error.sequence = passed[batch.places[error.sequence]]
             raise
+        if self._transfers is not None:
+            self._transfers._after_plan()
         return Step(self._lifecycle, passed, outcome)
 
     def probe(self, prompt: Prompt | TokensLike) -> Probe:
@@ -201,7 +207,13 @@ class BlockManager:
         """Drop everything, as `invalidate` does. After a change of weights, pass their new identity as `model`."""
         if model is not None:
             check_type("model", model, str)
+            if not model and self._transfers is not None and self._transfers._needs_model:
+                raise InvalidValueError("a store is attached, so model must name the weights and cannot be empty")
+        if self._events is not None:
+            self._events._recorder.fall_behind()  # One event says it all.
         invalidation.clear(self._parts)
+        if self._events is not None:
+            self._events._recorder.resume_empty()
         if self._transfers is not None:
             self._transfers._clear(renamed=model not in (None, self.model))
         if model is not None:
@@ -215,8 +227,22 @@ class BlockManager:
         if not self._parts.planner.use_cache:
             raise StateError("tiers need the prefix cache: drop prefix_cache=False")
         if self._transfers is None:
-            self._transfers = Transfers(self._parts)
+            self._transfers = Transfers(self._parts, self._forget_transfers)
+            self._wire_observers()
         return self._transfers
+
+    def events(self, *, max_blocks: int = 65536) -> Events:
+        """Start recording what is published and removed, and return the record. See `prefixkv.observe`.
+
+        Events about `max_blocks` blocks are kept until they are taken; beyond that, a snapshot replaces them. A
+        later call returns the same record, with the new bound.
+        """
+        max_blocks = check_int("max_blocks", max_blocks, 1)
+        if self._events is None:
+            self._events = Events(self._parts, max_blocks)
+            self._wire_observers()
+        self._events._recorder.max_blocks = max_blocks
+        return self._events
 
     def stats(self) -> Stats:
         """A snapshot of the pool and the counters. This call alone is safe on any thread."""
@@ -238,6 +264,14 @@ class BlockManager:
         stats = self.stats()
         use = f"{stats.held_blocks} held, {stats.cached_blocks} cached, {stats.free_blocks} free"
         return f"<BlockManager: {self.num_blocks} blocks of {self.block_size} tokens, {use}>"
+
+    def _forget_transfers(self) -> None:
+        self._transfers = None
+        self._wire_observers()
+
+    def _wire_observers(self) -> None:
+        names, recorder = self._transfers and self._transfers._names, self._events and self._events._recorder
+        self._parts.index.observer = _Both(names, recorder) if names and recorder else names or recorder
 
     def _read_sequences(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], Batch]:
         if not isinstance(sequences, (list, Iterable)):
@@ -261,6 +295,19 @@ class BlockManager:
                 raise InvalidValueError(f"sequence {place} is repeated: pass each sequence once")
             self._batch, self._batch_endings = batch, self._lifecycle.endings
         return passed, self._batch
+
+
+class _Both:
+    def __init__(self, *observers: IndexObserver) -> None:
+        self._observers = observers
+
+    def stored(self, run: Run, column: int, entries: Ints) -> None:
+        for observer in self._observers:
+            observer.stored(run, column, entries)
+
+    def removed(self, run: Run, column: int, entries: Ints) -> None:
+        for observer in self._observers:
+            observer.removed(run, column, entries)
 
 
 def _atomic_ranges(content: Content) -> list[Range]:

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from hashlib import sha256
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prefixkv.core.digest import encode_scalar
-from prefixkv.core.geometry import Geometry
+from prefixkv.core.geometry import HOLE, Geometry
 from prefixkv.core.hashing import block_keys
+from prefixkv.core.run import Run
 from prefixkv.core.state import SequenceState
+from prefixkv.core.tokens import Ints, as_numpy
 
 
 def entry_keys(model: str, geometry: Geometry, state: SequenceState, entries: list[int]) -> list[bytes]:
@@ -38,3 +44,50 @@ def entry_tags(model: str, geometry: Geometry, state: SequenceState, entries: li
             tags = tags if media in tags else (*tags, media)
         result.append(tags)
     return result
+
+
+class Named(NamedTuple):
+    """Published blocks with their names, parents first."""
+
+    blocks: NDArray[np.int32]
+    keys: list[bytes]
+    tags: list[tuple[bytes, ...]]
+    reused: list[bool]
+
+
+class BlockNames:
+    """The key and tags of each published block, by block id, so that a touch or an eviction hashes nothing.
+
+    It observes the index. A stub has no name, nor has a block that was published before tiers were attached.
+    """
+
+    def __init__(self, num_blocks: int) -> None:
+        self._keys = np.zeros(num_blocks, "V32")
+        self._tags = np.empty(num_blocks, object)  # A few tuples, shared by many blocks.
+        self._is_named = np.zeros(num_blocks, bool)
+        self._is_reused = np.zeros(num_blocks, bool)
+        self.departed: list[Named] | None = None  # While it is a list, what leaves the index is added to it.
+
+    def assign(self, blocks: Ints, keys: list[bytes], tags: list[tuple[bytes, ...]]) -> None:
+        ids = as_numpy(blocks)
+        self._keys[ids], self._tags[ids] = np.frombuffer(b"".join(keys), "V32"), np.fromiter(tags, object, len(tags))
+        self._is_named[ids], self._is_reused[ids] = True, False
+
+    def of(self, table: Ints) -> Named:
+        ids = as_numpy(table)
+        ids = ids[(ids != HOLE) & self._is_named[ids]]
+        return Named(ids, self._keys[ids].tolist(), self._tags[ids].tolist(), self._is_reused[ids].tolist())
+
+    def reuse(self, table: Ints) -> Named:
+        named = self.of(table)
+        self._is_reused[named.blocks] = True
+        return named
+
+    def stored(self, run: Run, column: int, entries: Ints) -> None:
+        """Names come from `assign`, which has the sequence that they are computed from."""
+
+    def removed(self, run: Run, column: int, entries: Ints) -> None:
+        named = self.of(entries)
+        self._is_named[named.blocks] = False
+        if named.keys and self.departed is not None:
+            self.departed.append(named)

@@ -3,28 +3,32 @@
 Published blocks are saved at once (write-through), so that eviction never waits. A sequence whose hit is short
 waits for a *lookup*, and then for a *load* of the longest prefix from which it could resume. What arrives is
 published like any computed block, and the sequence then hits it.
+
+A tier does not see the pool's hits, so it is told of them by a *touch*. A tier may still have lost a block by the
+time the pool evicts it, so a host can ask for a *spill*: a last chance to copy it.
 """
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.checks import describe
 from prefixkv.core.content import Content
 from prefixkv.core.flight import Claims
 from prefixkv.core.geometry import HOLE, holes, without_holes
 from prefixkv.core.matching import Hit, resume_column
 from prefixkv.core.parts import Parts
 from prefixkv.core.state import Fetch, SequenceState, Ticket
-from prefixkv.core.tier_keys import entry_keys, entry_tags, tag
+from prefixkv.core.tier_keys import BlockNames, Named, entry_keys, entry_tags, tag
 from prefixkv.core.tokens import Ints, as_ints, as_numpy
-from prefixkv.errors import InvalidValueError
+from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 _MAX_FETCHES = 256
 
@@ -35,15 +39,23 @@ class Transfer:
 
     id: int
     """What to pass to `Transfers.finish`."""
-    kind: Literal["save", "lookup", "load", "drop", "forget"]
-    """Save these blocks; say which keys are stored; load them into these blocks; delete what has one of `tags[0]`
-    from every tier; or do so only in tiers that end with the process. The last two need no `finish`."""
+    kind: Literal["save", "lookup", "load", "touch", "spill", "drop", "forget"]
+    """Save these blocks; say which keys are stored; load them into these blocks; note that they were used; save
+    these evicted blocks now; delete what has one of `tags[0]` from every tier; or do so only in tiers that end with
+    the process."""
     keys: list[bytes]
-    """A SHA-256 for each block, over model, adapter, salt, tokens, media, block size and group."""
+    """A SHA-256 for each block, over model, adapter, salt, tokens, media, block size and group. Parents come first."""
     blocks: NDArray[np.int32]
-    """For a save or a load, the block of each key. They stay held until `finish`."""
+    """For a save, a load or a spill, the block of each key. Only the first two hold them, until `finish`."""
     tags: list[tuple[bytes, ...]]
-    """For each key, opaque names of what `invalidate` and `clear` can delete it by."""
+    """For each key, opaque names of what `invalidate` and `clear` can delete it by. The model's is first."""
+    reused: list[bool] = field(default_factory=list)
+    """For a spill, whether each block was hit while it was in the pool."""
+
+    @property
+    def needs_finish(self) -> bool:
+        """Whether the manager waits for its end: true of a save, a lookup and a load."""
+        return self.kind in ("save", "lookup", "load")
 
 
 @dataclass(slots=True)
@@ -56,8 +68,13 @@ class _Open:
 class Transfers:
     """The queue between a manager and its tiers, from `BlockManager.transfers()`. For the manager's thread."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, on_close: Callable[[], None]) -> None:
         self._parts = parts
+        self._on_close: Callable[[], None] | None = on_close
+        self._on_spill: Callable[[], None] | None = None
+        self._has_spilled = False
+        self._needs_model = False  # Whether a store outlives the process.
+        self._names = BlockNames(parts.allocator.num_blocks)
         self._ids = count()
         self._queue: list[Transfer] = []
         self._open: dict[int, _Open] = {}
@@ -101,25 +118,84 @@ class Transfers:
             self._publish(work.state, work.entries[~results])
             self._parts.counters.loaded_blocks += int(results.sum())
 
+    def enable_spills(self, notify: Callable[[], None] | None = None) -> None:
+        """From now on, report evictions as spills. `notify` is called at the end of each `plan` that has one.
+
+        A spill's blocks are not held: the step just planned overwrites them. So the host must `take` after each
+        `plan`, and submit all of it before that step runs.
+        """
+        if notify is not None and not callable(notify):
+            raise InvalidTypeError(f"notify must be a function of no arguments, not {describe(notify)}")
+        self._on_spill, self._names.departed = notify, []
+
+    def close(self) -> None:
+        """Turn offloading off. Safe to call twice. Raises `StateError` unless every transfer has been finished."""
+        if self._open:
+            raise StateError(f"{len(self._open)} transfers are open: finish them before closing")
+        if self._on_close is not None:
+            self._parts.planner.fetcher = self._parts.holdings.on_publish = None
+            for state in self._parts.rows.states.values():
+                state.tier_keys.clear()  # The model may change before tiers are attached again.
+            self._on_close()
+            self._on_close = None
+
+    def _name(self, state: SequenceState, entries: NDArray[np.intp]) -> tuple[list[bytes], list[tuple[bytes, ...]]]:
+        model, geometry, places = self._parts.model, self._parts.geometry, entries.tolist()
+        return entry_keys(model, geometry, state, places), entry_tags(model, geometry, state, places)
+
     def _emit(
         self, kind: Literal["save", "lookup", "load"], state: SequenceState, entries: NDArray[np.intp], blocks: Ints
-    ) -> None:
-        model, geometry, places = self._parts.model, self._parts.geometry, entries.tolist()
-        keys, tags = entry_keys(model, geometry, state, places), entry_tags(model, geometry, state, places)
+    ) -> Transfer:
+        keys, tags = self._name(state, entries)
         transfer = Transfer(next(self._ids), kind, keys, as_numpy(blocks).copy(), tags)
         self._queue.append(transfer)
         self._open[transfer.id] = _Open(transfer, state, entries)
         self._holders += kind != "lookup"
         self._fetches += kind != "save"
+        return transfer
 
     def _save(self, state: SequenceState, column: int, entries: Ints) -> None:
-        blocks = self._parts.geometry.present(entries)
-        if blocks and not state.ticket.is_loader:
-            self._parts.allocator.hold(blocks)
-            places = (as_numpy(entries) != HOLE).nonzero()[0] + column * self._parts.geometry.groups
-            self._emit("save", state, places, blocks)
+        blocks, groups = self._parts.geometry.present(entries), self._parts.geometry.groups
+        if not blocks:
+            return
+        places = (as_numpy(entries) != HOLE).nonzero()[0] + column * groups
+        if state.ticket.is_loader:
+            self._names.assign(blocks, *self._name(state, places))
+            return
+        self._parts.allocator.hold(blocks)
+        save = self._emit("save", state, places, blocks)
+        self._names.assign(blocks, save.keys, save.tags)
+        # Parents should outlast these blocks in a tier. Touching them each time that the sequence has grown by
+        # about an eighth keeps the cost per block constant.
+        shift = max(0, column.bit_length() - 4)
+        if column and column >> shift != (column + len(entries) // groups) >> shift:
+            self._touch(self._names.of(state.table[: column * groups]))
+
+    def _touch(self, named: Named) -> None:
+        if named.keys:
+            self._queue.append(Transfer(next(self._ids), "touch", named.keys, np.empty(0, np.int32), named.tags))
+
+    def _spill(self) -> None:
+        if self._names.departed:
+            blocks, keys, tags, reused = zip(*reversed(self._names.departed))  # Children were evicted first.
+            keys_, tags_, reused_ = (list(chain.from_iterable(lists)) for lists in (keys, tags, reused))
+            self._queue.append(Transfer(next(self._ids), "spill", keys_, np.concatenate(blocks), tags_, reused_))
+            self._names.departed.clear()
+            self._has_spilled = True
+
+    def _after_plan(self) -> None:
+        self._spill()
+        has_spilled, self._has_spilled = self._has_spilled, False
+        if has_spilled and self._on_spill is not None:
+            self._on_spill()
 
     def _fetch(self, state: SequenceState, hit: Hit, available: int) -> bool:
+        waits = self._look_further(state, hit, available)
+        if hit.length and not waits:
+            self._touch(self._names.reuse(hit.table))
+        return waits
+
+    def _look_further(self, state: SequenceState, hit: Hit, available: int) -> bool:
         geometry, fetch = self._parts.geometry, state.fetch
         columns = state.hit_limit // geometry.block_size
         if fetch is not None and fetch.stage != "found":
@@ -169,6 +245,7 @@ class Transfers:
         if hit.run is not None:
             parts.index.unpin(parts.index.pin(hit.run, hit.matched), state)  # Keeps the known part recent.
         blocks = parts.evictor.take(len(missing))
+        self._spill()  # Before the load that overwrites them.
         as_numpy(table)[missing] = as_numpy(blocks)
         loader.table = table
         loader.rewind(length, 0)
@@ -208,6 +285,8 @@ class Transfers:
             state.tier_keys.clear()
 
     def _drop(self, kind: Literal["drop", "forget"], tags: tuple[bytes, ...]) -> None:
+        if self._names.departed:
+            self._names.departed.clear()  # These were invalidated, not evicted.
         self._queue.append(Transfer(next(self._ids), kind, [], np.empty(0, np.int32), [tags]))
 
     def _held(self) -> list[Ints]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from prefixkv import Media
+from prefixkv import AllCleared, BlocksStored, Media
+from prefixkv.core.hashing import chain, root_hash
 
 JUNK = -1
 
@@ -96,7 +97,9 @@ class Device:
         if transfer.kind in ("drop", "forget"):
             self.tier = {key: entry for key, entry in self.tier.items() if not set(entry[1]) & set(transfer.tags[0])}
             return None
-        if transfer.kind == "save":
+        if transfer.kind == "touch":
+            return None
+        if transfer.kind in ("save", "spill"):
             for key, block, tags in zip(transfer.keys, transfer.blocks, transfer.tags):
                 if works():
                     self.tier[key] = self.pool[block].copy(), tags
@@ -105,3 +108,35 @@ class Device:
         for key, block, arrived in zip(transfer.keys, transfer.blocks, found):
             self.pool[block] = self.tier[key][0] if arrived else JUNK
         return found
+
+
+class Mirror:
+    """A router's view, built from events alone. It counts, so that it stays exact even when hashes collide."""
+
+    def __init__(self):
+        self.blocks = Counter()
+
+    def apply(self, events):
+        for event in events:
+            if isinstance(event, AllCleared):
+                self.blocks.clear()
+                continue
+            named = Counter((each, event.group) for each in event.block_hashes)
+            assert named, "an event is empty"
+            if isinstance(event, BlocksStored):
+                self.blocks += named
+            else:
+                assert named <= self.blocks, "a block was removed that was never stored"
+                self.blocks -= named
+
+
+def published(manager):
+    """The hash and group of each full block in the index, computed afresh from the tokens."""
+    size, groups, blocks, last = manager.block_size, len(manager.windows), Counter(), {}
+    for run in manager._parts.index.runs():
+        parent = last[run.parent] if run.parent else root_hash(manager.model, run.scope)
+        hashes = chain(run, run.offset, run.offset + len(run.tokens), size, parent)
+        last[run] = hashes[-1] if hashes else parent
+        entries = enumerate(run.blocks[: len(hashes) * groups])
+        blocks.update((hashes[at // groups], at % groups) for at, block in entries if block >= 0)
+    return blocks

@@ -11,7 +11,7 @@ import pytest
 
 from prefixkv import Adapter, BlockManager, CapacityError, Media, Prompt, StateError
 from prefixkv.core.eviction.choice import POLICIES
-from tests.core.machine.shadow import Device, Truth
+from tests.core.machine.shadow import Device, Mirror, Truth, published
 
 ADAPTERS = [None] * 6 + [Adapter("a", 1), Adapter("a", 2), Adapter("b", 1)]
 SALTS = [None] * 7 + ["a"]
@@ -54,6 +54,13 @@ class World:
         self.runs_at_once = rng.randint(0, 1)  # Or as late as it can.
         self.transfers = self.manager.transfers() if self.caches and rng.randint(0, 3) == 3 else None
         self.backlog = deque()
+        # These follow from earlier draws, so that a seed's actions do not depend on them.
+        self.spills = self.transfers and (window + other) % 3 > 0
+        if self.spills:
+            self.transfers.enable_spills()
+        self.events = self.manager.events(max_blocks=(2, 1000, 1000)[other % 3]) if window % 2 else None
+        self.mirror = Mirror()
+        self.results = {}
         self.live = {}
         self.steps = []
         self.leases = []
@@ -63,6 +70,9 @@ class World:
 
     def check(self):
         self.manager.check()
+        if self.events:
+            self.mirror.apply(self.events.take())
+            assert self.mirror.blocks == published(self.manager), "the router's view has drifted"
         stats = self.manager.stats()
         assert stats.open_sequences == len(self.live)
         assert stats.cached_tokens <= stats.prompt_tokens
@@ -136,6 +146,8 @@ class World:
             assert self.manager.stats() == stats
             self.finish(error.sequence)
             return None
+        if self.spills:
+            self.carry_out_spills()
         caps = dict(zip(sequences, counts or [None] * len(sequences)))
         assert step.sequences == [seq for seq in sequences if seq in step.sequences]
         for seq in sequences:
@@ -221,9 +233,19 @@ class World:
             self.backlog += self.transfers.take()
             for _ in range(min(len(self.backlog), rng.randint(1, 8))):
                 transfer = self.backlog.popleft()
-                results = self.device.transfer(transfer, lambda: rng.randint(0, 15) < 15)
-                if transfer.kind not in ("drop", "forget"):
+                if transfer.id not in self.results:
+                    self.results[transfer.id] = self.device.transfer(transfer, lambda: rng.randint(0, 15) < 15)
+                results = self.results.pop(transfer.id)
+                if transfer.needs_finish:
                     self.transfers.finish(transfer.id, results)
+
+    def carry_out_spills(self):
+        """Before the step runs, with all that precedes them. The manager hears of the ends later."""
+        self.backlog += (taken := self.transfers.take())
+        if any(transfer.kind == "spill" for transfer in taken):
+            for transfer in self.backlog:
+                if transfer.id not in self.results:
+                    self.results[transfer.id] = self.device.transfer(transfer, lambda: True)
 
     # Sequences
 

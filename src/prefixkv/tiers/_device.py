@@ -1,0 +1,74 @@
+"""Copies blocks between the pool and rows of host memory, once, in the byte order of `KVPool.read_blocks`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from prefixkv.errors import InvalidValueError
+from prefixkv.pool import KVPool
+from prefixkv.tiers._format import Row
+
+Pairs = Iterable[tuple[int, Row]]
+
+
+class Device:
+    def __init__(self, pool: KVPool) -> None:
+        self.num_blocks, self.block_bytes = pool.num_blocks, pool.bytes_per_block
+        # `read_blocks` and `write_blocks` would copy twice, and through memory that is not pinned.
+        self._blocks = pool._bytes.transpose(0, 1)
+        self._page_shape = tuple(self._blocks.shape[1:])
+        # numpy copies on the calling thread alone, and leaves torch's threads to the model.
+        self._array = self._blocks.numpy() if pool.device.type == "cpu" else None
+        cuda: Any = torch.cuda
+        self._stream = cuda.Stream(pool.device) if pool.device.type == "cuda" else None
+
+    def allocate(self, count: int) -> Row:
+        """`[count, block_bytes]` of host memory, pinned if the pool is on a GPU."""
+        shape = count, self.block_bytes
+        try:
+            if self._stream is None or not count:
+                return np.empty(shape, np.uint8)
+            return torch.empty(shape, dtype=torch.uint8, pin_memory=True).numpy()
+        except (MemoryError, ValueError, RuntimeError) as error:
+            size = count * self.block_bytes / 2**30
+            raise InvalidValueError(f"{size:.1f} GiB of host memory cannot be had: lower host_blocks") from error
+
+    def follow_caller(self) -> None:
+        """Order later copies after the kernels that this thread has launched, which may outlast their step."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._blocks.device))
+
+    def read(self, pairs: Pairs) -> None:
+        with self._side_stream():
+            for block, row in pairs:
+                if self._array is not None:
+                    row.reshape(self._page_shape)[:] = self._array[block]
+                else:
+                    self._tensor(row).copy_(self._blocks[block], non_blocking=self._stream is not None)
+
+    def write(self, pairs: Pairs) -> None:
+        with self._side_stream():
+            for block, row in pairs:
+                if self._array is not None:
+                    self._array[block] = row.reshape(self._page_shape)
+                else:
+                    self._blocks[block].copy_(self._tensor(row), non_blocking=self._stream is not None)
+
+    def _tensor(self, row: Row) -> torch.Tensor:
+        return torch.from_numpy(row if row.flags.writeable else row.copy()).view(self._page_shape)
+
+    @contextmanager
+    def _side_stream(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._stream.synchronize()

@@ -1,0 +1,62 @@
+"""What a persistent store must do, and which one a location names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Set
+from typing import Protocol
+
+from prefixkv._extras import require
+from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.tiers._format import Entry
+from prefixkv.tiers._stats import Tally
+
+BATCH_BYTES = 8 * 2**20
+"""The KV in one call to a store: enough to hide a round trip, and little enough to stay in the processor's cache."""
+BATCH_KEYS = 1024
+
+_SCHEMES = ("redis", "rediss", "valkey", "valkeys", "unix")
+
+
+class Store(Protocol):
+    """Any call may raise or hang. One thread reads while another writes."""
+
+    name: str
+    """For logs; it has no password."""
+
+    def find(self, entries: list[Entry]) -> list[bool]: ...
+
+    def read(self, entries: list[Entry], payload_bytes: int) -> list[bytes | None]: ...
+
+    def discard(self, entry: Entry) -> None: ...
+
+    def touch(self, entries: list[Entry]) -> list[bool]:
+        """Mark them as used, and say which are there."""
+
+    def write(self, entries: list[Entry]) -> Iterator[Entry]:
+        """Store their data, yielding those that were stored."""
+
+    def drop(self, tags: Set[bytes]) -> Iterator[int]:
+        """Delete what has any of `tags`, yielding how many went at each step."""
+
+    def close(self) -> None: ...
+
+
+def open_store(location: str | os.PathLike[str], budget: int, timeout: float, tally: Tally) -> Store:
+    # No message here shows the location, which may hold a password.
+    text = os.fspath(location) if isinstance(location, os.PathLike) else location
+    if not isinstance(text, str):
+        raise InvalidTypeError(f"store must be a path or a URL, not {type(location).__name__}")
+    scheme, is_url, rest = text.partition("://")
+    if is_url and scheme.lower() in _SCHEMES:
+        require("redis", "a Valkey or Redis store", "redis")
+        from prefixkv.tiers._redis import RedisStore
+
+        return RedisStore(f"{scheme.lower().replace('valkey', 'redis')}://{rest}", timeout)
+    # `Path` turns "redis://host" into "redis:/host", which nobody means as a directory.
+    if is_url or not text or text.partition(":/")[0] in _SCHEMES:
+        schemes = ", ".join(f"{scheme}://" for scheme in _SCHEMES)
+        raise InvalidValueError(f"store must be a directory's path, or a str that starts with one of {schemes}")
+    from prefixkv.tiers._directory import DirectoryStore  # Needs fcntl, which host memory alone should not.
+
+    return DirectoryStore(text, budget, tally)

@@ -1,0 +1,114 @@
+"""`Tiers`: joins a manager to a worker in the same process."""
+
+from __future__ import annotations
+
+import os
+
+from prefixkv.core.checks import check_type
+from prefixkv.core.manager import BlockManager
+from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.pool import KVPool
+from prefixkv.tiers._stats import TierStats
+from prefixkv.tiers._worker import QUEUE_BYTES, STORE_BYTES, TIMEOUT, TierWorker
+
+
+class Tiers:
+    """Keeps a manager's published blocks in host memory and in a store, and brings them back for later requests.
+
+    Call `pump` once a step, on the manager's thread. A fault in a tier is a miss, and never raises. The options are
+    those of `TierWorker`.
+
+    Raises:
+        InvalidTypeError, InvalidValueError: for an argument that cannot be used, a manager that does not suit the
+            pool, or a store with a manager whose `model` is empty.
+        StateError: if the manager has tiers already, or `prefix_cache=False`.
+        MissingExtraError: for a URL, without the `redis` extra.
+    """
+
+    def __init__(
+        self,
+        manager: BlockManager,
+        pool: KVPool,
+        *,
+        host_blocks: int = 0,
+        store: str | os.PathLike[str] | None = None,
+        store_bytes: int = STORE_BYTES,
+        shard: tuple[int, int] = (0, 1),
+        timeout: float = TIMEOUT,
+        queue_bytes: int = QUEUE_BYTES,
+    ) -> None:
+        _check_pair(manager, pool)
+        if store is not None and not manager.model:
+            raise InvalidValueError("a store outlives the process: give the manager a model= that names the weights")
+        self._worker = TierWorker(
+            pool,
+            host_blocks=host_blocks,
+            store=store,
+            store_bytes=store_bytes,
+            shard=shard,
+            timeout=timeout,
+            queue_bytes=queue_bytes,
+        )
+        try:
+            self._transfers = manager.transfers()
+        except StateError:
+            self._worker.close()
+            raise
+        self._transfers._needs_model = store is not None
+        self._transfers.enable_spills(self._hand_over)
+
+    def pump(self, wait: bool = False) -> int:
+        """Start the manager's new transfers, finish those that have ended, and return how many had.
+
+        Pass `wait=True` when a step ran nothing and has sequences waiting: if any transfer is under way, it blocks
+        until one ends, which the time-out bounds.
+        """
+        self._hand_over()
+        ended = self._worker.poll(wait)
+        for transfer_id, results in ended.items():
+            self._transfers.finish(transfer_id, results)
+        return len(ended)
+
+    def flush(self) -> bool:
+        """Finish every transfer, and wait until the store has carried out the saves and drops so far.
+
+        Returns False if it fails meanwhile, or makes no progress for the time-out.
+        """
+        self._settle()
+        return self._worker.flush()
+
+    def close(self) -> None:
+        """Flush, and stop the threads. The manager goes on without tiers. Safe to call twice."""
+        self._settle()
+        self._transfers.close()
+        self._worker.close()
+
+    def stats(self) -> TierStats:
+        """A snapshot of the counters. Safe on any thread."""
+        return self._worker.stats()
+
+    def __enter__(self) -> Tiers:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _hand_over(self) -> None:
+        for transfer in self._transfers.take():
+            self._worker.submit(transfer)
+
+    def _settle(self) -> None:
+        while self.pump(wait=True):
+            pass
+
+
+def _check_pair(manager: BlockManager, pool: KVPool) -> None:
+    check_type("manager", manager, BlockManager)
+    check_type("pool", pool, KVPool)
+    if (manager.block_size, manager.windows) != (pool.block_size, pool.windows) or manager.num_blocks > pool.num_blocks:
+        raise InvalidValueError(
+            f"build the manager with the pool's num_blocks={pool.num_blocks}, block_size={pool.block_size} and "
+            f"windows={pool.windows}"
+        )
+    if manager._transfers is not None:
+        raise StateError("the manager has tiers already: close them first")

@@ -1,0 +1,76 @@
+"""A host with real tiers. Its "KV" is a hash of all that KV depends on, so every block that it hits is verified."""
+
+import hashlib
+import time
+
+import numpy as np
+import torch
+
+from prefixkv import BlockManager, Prompt
+from prefixkv.pool import KVPool
+from prefixkv.tiers import Tiers
+
+SIZE = 4
+PATIENCE = 60  # Seconds, for what must happen however loaded the machine is.
+
+
+def ids(first, last):
+    return list(range(first, last + 1))
+
+
+def make_pool(num_blocks=8, **options):
+    sizes = {"num_layers": 2, "num_kv_heads": 1, "head_dim": 8, "block_size": SIZE, "backend": "reference"}
+    return KVPool(num_blocks=num_blocks, **sizes | options)
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+class Rig:
+    def __init__(self, num_blocks=8, model="m", pool=None, **options):
+        self.pool = pool or make_pool(num_blocks)
+        self.manager = BlockManager(self.pool.num_blocks, SIZE, model=model, windows=self.pool.windows)
+        self.tiers = Tiers(self.manager, self.pool, **{"timeout": PATIENCE} | options)
+        self.version = 0  # Of what the host can invalidate.
+
+    def kv(self, prompt, column, group):
+        name = repr((self.manager.block_hashes(prompt)[column], group, self.version)).encode()
+        return np.frombuffer(hashlib.shake_128(name).digest(self.pool.bytes_per_block), np.uint8).copy()
+
+    def serve(self, prompt, max_tokens=None, **options):
+        """Run a prompt to its end, and return its hit."""
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        with self.manager.open(prompt, **options) as seq:
+            while seq.num_pending:
+                with self.manager.plan([seq], max_tokens=max_tokens) as step:
+                    assert not step.starved
+                    if step.sequences:
+                        self.forward(prompt, step)
+                self.tiers.pump(wait=not step.sequences)
+            while self.tiers.pump(wait=True):
+                pass
+            self.manager.check()
+            return seq.num_cached
+
+    def forward(self, prompt, step):
+        start, end = int(step.positions[0]), int(step.seq_lens[0])
+        for group, window in enumerate(self.pool.windows):
+            table = step.block_tables(group)[0]
+            for column in range(max(0, start - window + 1) // SIZE if window else 0, start // SIZE):
+                held = self.pool.read_blocks([table[column]])[0].numpy()
+                assert np.array_equal(held, self.kv(prompt, column, group)), "wrong KV was read"
+            for column in range(start // SIZE, -(-end // SIZE)):
+                junk = np.full(self.pool.bytes_per_block, 0xEE, np.uint8)
+                data = self.kv(prompt, column, group) if column < end // SIZE else junk
+                self.pool.write_blocks([table[column]], torch.from_numpy(data)[None])
+
+    def evict_all(self):
+        self.serve([7777] * (self.pool.num_blocks // len(self.pool.windows) * SIZE), store=False, max_cached=0)
+        assert self.manager.stats().cached_blocks == 0
+
+    def faults(self):
+        return {kind: count for kind, count in self.tiers.stats().faults.items() if count}
