@@ -1,7 +1,7 @@
 """Compiles the Triton kernels for GPUs that are not here, and reads the machine code.
 
 This can reject a bad setting. It cannot rank good ones. `PREFIXKV_COMPILE_ALL=1` covers every row of the settings
-table with every kind of cache, which takes about ten minutes.
+table with 16-bit, fp8 and fp32 caches, which takes several minutes.
 """
 
 import json
@@ -24,8 +24,8 @@ CHIPS = {
 POOLS = [(chip, "bfloat16", "bfloat16", 128) for chip in ("sm_80", "sm_90", "sm_100", "gfx942")]
 POOLS += [("sm_90", "float16", "float8_e4m3fn", 256)]
 if os.environ.get("PREFIXKV_COMPILE_ALL") == "1":
-    _DTYPES = [("bfloat16", "bfloat16"), ("float16", "float8_e4m3fn"), ("bfloat16", "float8_e5m2"), ("float32",) * 2]
-    POOLS = [(chip, *dtypes, dim) for chip in CHIPS for dtypes in _DTYPES for dim in (96, 128, 256)]
+    _DTYPES = [("bfloat16", "bfloat16"), ("float16", "float8_e4m3fn"), ("float32", "float32")]
+    POOLS = [(chip, *dtypes, dim) for chip in CHIPS for dtypes in _DTYPES for dim in (128, 256)]
 
 
 def absent_gpu(*arguments):

@@ -52,9 +52,10 @@ _TAGS: dict[torch.dtype, np.generic] = {
 }
 _FLOOR = -3e38  # stands for minus infinity as a maximum, where the difference of two must not be NaN
 
-_jit: Callable[[Callable[..., Any]], Any] = numba.njit(
-    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+_Decorator = Callable[[Callable[..., Any]], Any]
+_jit: _Decorator = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# Each level of calls optimises everything beneath it again, so the outermost are inlined before they are compiled.
+_inlined: _Decorator = numba.njit(inline="always")
 
 
 def _view(record: np.dtype[np.void]) -> Any:
@@ -273,7 +274,7 @@ def scratch_bytes(group: int, tokens: int, dim: int, v_dim: int) -> int:
     return -(-max(one, many if tokens > 1 else 0) // 64) * 64
 
 
-@_jit
+@_inlined
 def _attend(call: Any, tag: Any) -> None:
     a = _attend_record(call)
     scratch = a.scratch + take_ticket(call, abi.NEXT_WORKER) * a.scratch_bytes
@@ -288,7 +289,7 @@ def _attend(call: Any, tag: Any) -> None:
             _attend_tokens(a, task, ticket % a.kv_heads, scratch, tag)
 
 
-@_jit
+@_inlined
 def _merge(call: Any) -> None:
     """Combine each output row's partial results and its sink. A row that has none is padding."""
     a = _attend_record(call)
@@ -323,7 +324,7 @@ def _merge(call: Any) -> None:
                 floats(a.lse)[row * heads + head] = top / LOG2E + math.log(weight)
 
 
-@_jit
+@_inlined
 def _write(call: Any) -> None:
     a = _write_record(call)
     while True:

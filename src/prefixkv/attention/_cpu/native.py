@@ -21,6 +21,7 @@ from prefixkv.attention._spans import Span, read_slots
 _WRITE = struct.Struct(f"{abi.WRITE.itemsize // 8}q")
 _ATTEND = struct.Struct(f"{abi.ATTEND.itemsize // 8 - 3}q3d")
 _NO_WINDOW = 2**40
+_KEPT_BYTES = 2**26  # of workspace; what one long prefill took beyond this is given back
 # Below these sizes, waking a second thread costs more than it saves.
 _PARALLEL_PRODUCTS = 100_000
 _PARALLEL_ELEMENTS = 50_000
@@ -33,7 +34,7 @@ class _Workspace(threading.local):
 
     def reserve(self, size: int) -> int:
         """The address of at least `size` bytes, on a cache line's boundary."""
-        if size > self.size:
+        if size > self.size or self.size > max(4 * size, _KEPT_BYTES):
             self._memory = np.empty(size + size // 4 + 64, np.uint8)
             self.size, self.address = size + size // 4, -(-self._memory.ctypes.data // 64) * 64
         return self.address

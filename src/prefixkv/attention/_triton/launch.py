@@ -21,7 +21,7 @@ if settings.INTERPRETED:
 
 _LOG2E = math.log2(math.e)
 _NO_WINDOW = 2**30
-_WRITE_ELEMENTS = 1024  # per program: one 128-bit store of 16-bit values per thread
+_WRITE_THREADS = 128  # each stores 8 elements, which are 128 bits of a 16-bit dtype
 _MERGE_HEADS = 4
 _FP32_SLICE = 32  # elements of a head that are multiplied at once
 _PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to fill the memory bus
@@ -92,12 +92,12 @@ class Write(_Launcher):
         if not (tokens := k.shape[0]):
             return
         k, v = self._k.aligned(k), self._v.aligned(v)
-        rows = _WRITE_ELEMENTS // max(self._k.padded, self._v.padded)
+        rows = 8 * _WRITE_THREADS // max(self._k.padded, self._v.padded)
         with _current(self._device):
             kernels.write[(_ceil(tokens * cache.kv_heads, rows),)](
                 k, v, *self._pages(cache), self._slots, *self._k.strides(k), *self._v.strides(v),
                 tokens, cache.num_blocks * cache.block_size, cache.k_scale, cache.v_scale,
-                *self._constants(cache), rows, enable_fp_fusion=True,
+                *self._constants(cache), rows, num_warps=_WRITE_THREADS // self._chip.warp_size, enable_fp_fusion=True,
             )  # fmt: skip
 
 

@@ -48,6 +48,10 @@ class Chip(NamedTuple):
         return Tiles(*(Tile(*tile) for tile in row))
 
     @property
+    def warp_size(self) -> int:
+        return 32 if self.architecture.startswith("sm") else 64
+
+    @property
     def fp32_precision(self) -> str:
         """NVIDIA's matrix units round fp32 to 10 bits, unless three products are added up."""
         return "tf32x3" if self.architecture.startswith("sm") else "ieee"
