@@ -122,4 +122,4 @@ from prefixkv import *
 prompt = Prompt(range(1, 10), adapter=Adapter("a", 1), media=[Media(5, 2, digest("image"))], salt="s")
 print(BlockManager(8, 4, model="m").block_hashes(prompt), "torch" in sys.modules)"""
     output = subprocess.check_output([sys.executable, "-c", program], env={**os.environ, "PYTHONHASHSEED": seed})
-    assert output.decode().strip() == "[2946979341566780130, 4592599195027479284] False"
+    assert output.decode().strip() == "[2946979341566780130, 9016875029386750929] False"

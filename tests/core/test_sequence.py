@@ -146,3 +146,14 @@ def test_a_partial_hit_is_given_up_if_its_copy_does_not_fit():
     manager = make(2, partial_hits=True)
     warm(manager, ids(1, 8))
     assert hit(manager, ids(1, 8)) == 4
+
+
+def test_a_partial_hit_finds_its_own_image_among_many_with_the_same_template():
+    manager = BlockManager(64, 16, partial_hits=True)
+
+    def ask(image, question):
+        return Prompt([1, P, P, 2, question, 0], media=[Media(1, 2, image)])
+
+    for question, image in enumerate([b"A", b"B", b"C"]):
+        warm(manager, ask(image, question))
+    assert [hit(manager, ask(image, 7)) for image in (b"A", b"B", b"C", b"D")] == [4, 4, 4, 1]

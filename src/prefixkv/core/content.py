@@ -37,7 +37,7 @@ class Span(NamedTuple):
     def of(cls, start: int, end: int, media: str | bytes, atomic: bool, tokens: Ints) -> Span:
         # Attention inside an atomic span may run both ways, so its first block depends on its last token.
         inside = tokens[start:end].tobytes() if atomic else None
-        # The key opens with bytes that no token has, so it cannot be mistaken for tokens that it follows.
+        # The key opens with bytes that no token has, so it cannot be mistaken for the tokens around it.
         return cls(start, end, media, atomic, b"\xff\xff\xff\xff" + digest(start, end, media, inside))
 
 
@@ -62,11 +62,19 @@ class Content:
         self.offset = offset
 
     def key(self, start: int, end: int) -> bytes:
-        """Positions [start, end) spelled out. At the same `start`, equal keys mean equal content."""
-        key = self.tokens[start - self.offset : end - self.offset].tobytes()
-        if self.spans:
-            key += b"".join([span.key for span in spans_within(self.spans, start, end)])
-        return key
+        """Positions [start, end) spelled out. At the same `start`, equal keys mean equal content.
+
+        Each span stands before its first token, so that sorted keys are sorted by where their content differs.
+        """
+        tokens, offset = self.tokens, self.offset
+        if not self.spans:
+            return tokens[start - offset : end - offset].tobytes()
+        pieces = []
+        for span in spans_within(self.spans, start, end):
+            first = max(start, span.start)
+            pieces += [tokens[start - offset : first - offset].tobytes(), span.key]
+            start = first
+        return b"".join([*pieces, tokens[start - offset : end - offset].tobytes()])
 
     def atomic_ranges(self) -> list[tuple[int, int]]:
         return [(span.start, span.end) for span in self.spans if span.atomic] if self.spans else []
