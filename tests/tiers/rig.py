@@ -74,3 +74,27 @@ class Rig:
 
     def faults(self):
         return {kind: count for kind, count in self.tiers.stats().faults.items() if count}
+
+    def hit(self, prompt):
+        """The hit from the tiers alone. Nothing new is saved."""
+        self.evict_all()
+        return self.serve(prompt, store=False)
+
+
+def fill(store, *prompts, **options):
+    """What an earlier process left in `store`."""
+    rig = Rig(store=store, **options)
+    for prompt in prompts:
+        rig.serve(prompt)
+    assert rig.tiers.flush()
+    rig.tiers.close()
+    return rig
+
+
+def files(directory):
+    """The entries, most recently used first: for a single prompt, in its order."""
+    return sorted(directory.rglob("*.kv"), key=lambda path: -path.stat().st_mtime_ns)
+
+
+def logged(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "prefixkv.tiers"]

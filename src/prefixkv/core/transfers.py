@@ -14,7 +14,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain, count
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,7 @@ from prefixkv.core.tokens import Ints, as_ints, as_numpy
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 _MAX_FETCHES = 256
+_MAX_TRIES = 3
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,6 +57,14 @@ class Transfer:
     def needs_finish(self) -> bool:
         """Whether the manager waits for its end: true of a save, a lookup and a load."""
         return self.kind in ("save", "lookup", "load")
+
+
+@dataclass(slots=True)
+class _Try(Fetch):
+    """Nothing holds a waiting sequence's hit. If the pool evicts part of it meanwhile, the sequence looks again."""
+
+    number: int = 1
+    expected: int = 0  # The hit that the pool had at the lookup, and then after the load.
 
 
 @dataclass(slots=True)
@@ -113,7 +122,8 @@ class Transfers:
         if kind == "save":
             self._parts.allocator.release(as_ints(work.transfer.blocks))
         elif kind == "lookup":
-            work.state.fetch = Fetch("found", work.entries[results])
+            fetch = cast(_Try, work.state.fetch)
+            fetch.stage, fetch.found = "found", work.entries[results]
         else:
             self._publish(work.state, work.entries[~results])
             self._parts.counters.loaded_blocks += int(results.sum())
@@ -177,9 +187,9 @@ class Transfers:
 
     def _spill(self) -> None:
         if self._names.departed:
-            blocks, keys, tags, reused = zip(*reversed(self._names.departed))  # Children were evicted first.
-            keys_, tags_, reused_ = (list(chain.from_iterable(lists)) for lists in (keys, tags, reused))
-            self._queue.append(Transfer(next(self._ids), "spill", keys_, np.concatenate(blocks), tags_, reused_))
+            blocks, *lists = zip(*reversed(self._names.departed))  # Children were evicted first.
+            keys, tags, reused = (list(chain.from_iterable(each)) for each in lists)
+            self._queue.append(Transfer(next(self._ids), "spill", keys, np.concatenate(blocks), tags, reused))
             self._names.departed.clear()
             self._has_spilled = True
 
@@ -196,7 +206,10 @@ class Transfers:
         return waits
 
     def _look_further(self, state: SequenceState, hit: Hit, available: int) -> bool:
-        geometry, fetch = self._parts.geometry, state.fetch
+        geometry, fetch = self._parts.geometry, cast("_Try | None", state.fetch)
+        number = 1 if fetch is None else fetch.number + 1
+        if fetch and fetch.stage in ("found", "done") and hit.length < fetch.expected and number <= _MAX_TRIES:
+            fetch = None
         columns = state.hit_limit // geometry.block_size
         if fetch is not None and fetch.stage != "found":
             return fetch.stage != "done"
@@ -212,7 +225,7 @@ class Transfers:
         first = hit.length // geometry.block_size * geometry.groups
         missing = (as_numpy(table)[first:] == HOLE).nonzero()[0] + first
         if len(missing):
-            state.fetch = Fetch("looking")
+            state.fetch = _Try("looking", None, number, hit.length)
             self._emit("lookup", state, missing, array("i"))
         return bool(len(missing))
 
@@ -270,8 +283,8 @@ class Transfers:
         loader.rewind(length, length)
         parts.holdings.advance(loader, length)
         self._claims.discard(loader)
-        assert loader.fetch is not None
-        loader.fetch.stage = "done"
+        fetch = cast(_Try, loader.fetch)
+        fetch.stage, fetch.expected = "done", length
         parts.lifecycle.retire(loader)
 
     def _invalidate(self, adapter: str | int | None, salt: str | bytes | None, media: str | bytes | None) -> None:

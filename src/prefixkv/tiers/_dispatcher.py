@@ -50,8 +50,8 @@ class Dispatcher:
         self._fetches: deque[Fetch] = deque()  # In the order of their deadlines.
         self._takes_only_spills = False
         self.results: SimpleQueue[tuple[int, list[bool]]] = SimpleQueue()
-        self.reader = store and Reader(store, device.block_bytes, timeout, tally, self._deliver)
-        self.writer = store and Writer(store, device.block_bytes, queue_bytes, timeout, tally)
+        self.reader = None if store is None else Reader(store, device.block_bytes, timeout, tally, self._deliver)
+        self.writer = None if store is None else Writer(store, device.block_bytes, queue_bytes, timeout, tally)
         self.thread = threading.Thread(target=self._run, name="prefixkv-tiers", daemon=True)
         self.thread.start()
 

@@ -40,7 +40,8 @@ class CorruptError(Exception):
 
 def key_prefix(fingerprint: str, shard: tuple[int, int]) -> bytes:
     """What a block's bytes depend on that the manager does not know."""
-    return sha256(b"".join(map(encode_scalar, ("prefixkv pool", fingerprint, *shard)))).digest()
+    fields: tuple[str | int, ...] = ("prefixkv pool", fingerprint, *shard)
+    return sha256(b"".join(map(encode_scalar, fields))).digest()
 
 
 def stored_key(prefix: bytes, key: bytes) -> bytes:

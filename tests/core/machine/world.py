@@ -157,7 +157,8 @@ class World:
                 self.live[seq].restart(self.epochs)
                 assert self.live[seq].max_cached is None or seq._state.hit <= self.live[seq].max_cached
         if not in_flight and any(before[seq][1] and caps[seq] != 0 for seq in sequences):
-            assert step.sequences or step.starved or (step.waiting and self.transfers.pending), "nothing progressed"
+            is_fetching = step.waiting and self.transfers and self.transfers.pending
+            assert step.sequences or step.starved or is_fetching, "nothing progressed"
         self.check_rows(step, budget, caps)
         prints = [self.live[seq].fingerprints(end) for seq, end in zip(step.sequences, step.seq_lens)]
         if step.sequences:

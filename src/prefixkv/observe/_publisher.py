@@ -1,0 +1,111 @@
+"""`EventPublisher`: the scheduler's side of sending events to routers."""
+
+from __future__ import annotations
+
+import time
+import weakref
+
+from prefixkv._extras import require
+from prefixkv.core.checks import check_int, check_type
+from prefixkv.core.manager import BlockManager
+from prefixkv.errors import InvalidValueError, StateError
+
+_MAX_BATCHES = 16
+_MEDIA = ("GPU", "CPU", "STORAGE")
+_published: weakref.WeakKeyDictionary[BlockManager, weakref.finalize[[], EventPublisher]] = weakref.WeakKeyDictionary()
+
+
+class EventPublisher:
+    """Sends a manager's events over ZeroMQ in vLLM's format, for cache-aware routers.
+
+    Events carry token ids in clear, and the sockets have no authentication. The publisher must be the only consumer
+    of `manager.events()`.
+
+    Args:
+        manager: whose cache to report. What it holds already is sent as a snapshot.
+        endpoint: of the PUB socket. A port of `*` picks a free one.
+        replay_endpoint: of the ROUTER socket that sends missed batches again, or `None` for no replay.
+        connect: connect to `endpoint`, for a router that binds, and do not bind it.
+        topic: the first frame of each message.
+        rank: this replica's data-parallel rank, sent with each batch.
+        medium: where the router should take the pool to be: `"GPU"`, `"CPU"` or `"STORAGE"`.
+        replay_bytes: how much of the latest batches to keep for replay.
+
+    Raises:
+        InvalidTypeError, InvalidValueError: for an argument that cannot be used, or an endpoint that is taken.
+        StateError: if the manager has an open publisher.
+        MissingExtraError: without the `events` extra.
+    """
+
+    endpoint: str
+    """Where events are published, with the port that was picked."""
+    replay_endpoint: str | None
+    """Where replay is served, likewise."""
+
+    def __init__(
+        self,
+        manager: BlockManager,
+        endpoint: str = "tcp://127.0.0.1:5557",
+        *,
+        replay_endpoint: str | None = None,
+        connect: bool = False,
+        topic: str = "",
+        rank: int | None = None,
+        medium: str = "GPU",
+        replay_bytes: int = 64 * 2**20,
+    ) -> None:
+        require("events", "EventPublisher", "msgspec", "zmq")
+        from prefixkv.observe._sender import Sender
+
+        check_type("manager", manager, BlockManager)
+        check_type("endpoint", endpoint, str)
+        check_type("replay_endpoint", replay_endpoint, str, type(None))
+        check_type("connect", connect, bool)
+        check_type("topic", topic, str)
+        rank = None if rank is None else check_int("rank", rank, 0)
+        replay_bytes = check_int("replay_bytes", replay_bytes, 0, 2**62)
+        if medium not in _MEDIA:
+            raise InvalidValueError(f"medium must be one of {', '.join(_MEDIA)}, not {medium!r}")
+        if manager in _published and _published[manager].alive:
+            raise StateError("the manager has a publisher already, and each would get only part of its events")
+        kept = 0 if replay_endpoint is None else replay_bytes
+        self._sender = Sender(topic.encode(errors="backslashreplace"), rank, medium, manager.windows, kept)
+        self.endpoint, self.replay_endpoint = self._sender.start(endpoint, replay_endpoint, connect)
+        self._stop = _published[manager] = weakref.finalize(self, self._sender.stop)
+        # Routers may still hold what an earlier process sent from this endpoint.
+        self._sender.wants_snapshot = True
+        self._events = manager._events or manager.events()
+
+    def publish(self) -> None:
+        """Hand the new events to the sending thread. It never waits for that thread or for a peer.
+
+        Call it on the manager's thread after each step, and now and then while idle. Raises `StateError` after
+        `close`.
+        """
+        if not self._stop.alive:
+            raise StateError("the publisher is closed")
+        if len(self._sender.batches) < _MAX_BATCHES:  # Otherwise they stay with the manager, which bounds them.
+            self._hand_over()
+
+    def close(self) -> None:
+        """Send what is left, giving slow peers a second, and close the sockets. Safe to call twice."""
+        if self._stop.alive:
+            self._hand_over()
+            self._stop()
+            self._sender.thread.join()
+
+    def __enter__(self) -> EventPublisher:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _hand_over(self) -> None:
+        sender = self._sender
+        if sender.wants_snapshot:
+            sender.wants_snapshot, events = False, self._events.snapshot()
+        else:
+            events = self._events.take()
+        if events:
+            sender.batches.append((time.time(), events))
+            sender.wake()

@@ -1,0 +1,47 @@
+"""Spells events as vLLM does, which is what routers read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from prefixkv.core.events import BlocksRemoved, BlocksStored, Event
+
+
+def to_wire(event: Event, medium: str, windows: tuple[int | None, ...]) -> dict[str, Any]:
+    if not isinstance(event, (BlocksStored, BlocksRemoved)):
+        return {"type": "AllBlocksCleared"}
+    fields = {"block_hashes": event.block_hashes, "medium": medium, "group_idx": event.group}
+    if isinstance(event, BlocksRemoved):
+        return {"type": "BlockRemoved", **fields}
+    adapter, window = event.adapter, windows[event.group]
+    size = len(event.token_ids) // len(event.block_hashes)
+    name = None if adapter is None else _text(str(adapter))
+    return {
+        "type": "BlockStored",
+        **fields,
+        "parent_block_hash": event.parent_hash,
+        "token_ids": event.token_ids.tolist(),
+        "block_size": size,
+        "lora_id": adapter if isinstance(adapter, int) and -(2**63) <= adapter < 2**63 else None,
+        "lora_name": name,
+        "extra_keys": _extra_keys(event, name, size),
+        "kv_cache_spec_kind": "full_attention" if window is None else "sliding_window",
+        "kv_cache_spec_sliding_window": window,
+    }
+
+
+def _extra_keys(event: BlocksStored, adapter: str | None, size: int) -> list[list[Any] | None] | None:
+    """What each block depends on besides tokens, for routers that hash blocks themselves."""
+    keys: list[list[Any]] = [[] if adapter is None else [adapter] for _ in event.block_hashes]
+    for start, end, digest in event.media:
+        name = _text(digest) if isinstance(digest, str) else digest.hex()
+        for at in range(max(0, (start - event.start) // size), min(len(keys), -((event.start - end) // size))):
+            keys[at].append([name, start - event.start - at * size])
+    if event.salt_digest is not None and event.parent_hash is None:
+        keys[0].append(event.salt_digest.hex())
+    return [each or None for each in keys] if any(keys) else None
+
+
+def _text(text: str) -> str:
+    """msgpack cannot hold a lone surrogate."""
+    return text.encode("utf-8", "backslashreplace").decode()

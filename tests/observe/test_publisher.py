@@ -1,0 +1,171 @@
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import msgspec
+import pytest
+import zmq
+
+from prefixkv import Adapter, InvalidTypeError, InvalidValueError, Media, Prompt, StateError, digest
+from prefixkv.observe import EventPublisher
+from prefixkv.observe._sender import Sender
+from tests.core.helpers import ids, make, press, warm
+from tests.core.machine.shadow import published
+
+ANY_PORT = "tcp://127.0.0.1:*"
+PATIENCE = 60
+
+
+@pytest.fixture
+def new_socket():
+    context, sockets = zmq.Context(), []
+
+    def new(kind):
+        sockets.append(context.socket(kind))
+        sockets[-1].rcvtimeo = PATIENCE * 1000
+        return sockets[-1]
+
+    yield new
+    context.destroy(linger=0)
+
+
+@pytest.fixture
+def replay(new_socket):
+    def ask(publisher, first, junk=()):
+        """Each kept batch from `first` on, as its topic, number and payload."""
+        dealer, batches = new_socket(zmq.DEALER), []
+        dealer.connect(publisher.replay_endpoint)
+        for frames in (*junk, [b"", first.to_bytes(8, "big")]):
+            dealer.send_multipart(frames)
+        while (frames := dealer.recv_multipart()) != [b"", b"", b"\xff" * 8, b""]:
+            assert frames[0] == b""
+            batches.append(frames[1:])
+        return batches
+
+    return ask
+
+
+def events_of(batches):
+    return [event for _, _, payload in batches for event in msgspec.msgpack.decode(payload)[1]]
+
+
+def view(batches):
+    blocks = Counter()
+    for event in events_of(batches):
+        named = Counter((each, event["group_idx"]) for each in event.get("block_hashes", ()))
+        after = {"BlockStored": blocks + named, "BlockRemoved": blocks - named, "AllBlocksCleared": Counter()}
+        blocks = after[event["type"]]
+    return blocks
+
+
+def test_the_wire_format(replay):
+    manager = make(4)
+    prompt = Prompt(ids(1, 13), adapter=Adapter(7, "v"), salt="the secret", media=[Media(6, 4, b"\xab")])
+    hashes = manager.block_hashes(prompt)
+    with EventPublisher(manager, ANY_PORT, replay_endpoint=ANY_PORT, topic="kv", rank=3) as publisher:
+        for act in (lambda: None, lambda: warm(manager, prompt), lambda: None, lambda: press(manager, 2)):
+            act(), publisher.publish()
+        batches = replay(publisher, 0, junk=[[b"what"], [b"", b"short"]])
+        assert replay(publisher, 2) == batches[2:]
+    assert [frames[:2] for frames in batches] == [[b"kv", bytes(7) + bytes([number])] for number in range(3)]
+    seconds, _, rank = msgspec.msgpack.decode(batches[0][2])
+    assert (type(seconds), rank) == (float, 3)
+    assert events_of(batches) == [
+        {"type": "AllBlocksCleared"},
+        {
+            "type": "BlockStored",
+            "block_hashes": hashes,
+            "parent_block_hash": None,
+            "token_ids": ids(1, 12),
+            "block_size": 4,
+            "lora_id": 7,
+            "lora_name": "7",
+            "medium": "GPU",
+            "group_idx": 0,
+            "extra_keys": [["7", digest("the secret").hex()], ["7", ["ab", 2]], ["7", ["ab", -2]]],
+            "kv_cache_spec_kind": "full_attention",
+            "kv_cache_spec_sliding_window": None,
+        },
+        {"type": "BlockRemoved", "block_hashes": hashes[2:], "medium": "GPU", "group_idx": 0},
+    ]
+    assert b"the secret" not in batches[1][2] and b"the secret".hex().encode() not in batches[1][2]
+
+
+@pytest.mark.parametrize("name", ["\ud800", 2**70])
+def test_a_name_that_msgpack_cannot_hold_does_not_stop_the_stream(replay, name):
+    manager = make()
+    warm(manager, Prompt(ids(1, 5), adapter=Adapter(name, 1), media=[Media(0, 1, "\ud800")]))
+    with EventPublisher(manager, ANY_PORT, replay_endpoint=ANY_PORT) as publisher:
+        publisher.publish()
+        assert view(replay(publisher, 0)) == published(manager) != {}
+
+
+@pytest.mark.parametrize("connect", [False, True])
+def test_a_late_subscriber_catches_up_and_mirrors_the_cache(new_socket, replay, connect):
+    manager, subscriber, deadline = make(24, windows=(None, 4)), new_socket(zmq.SUB), time.monotonic() + PATIENCE
+    subscriber.subscribe(b"")
+    endpoint = f"tcp://127.0.0.1:{subscriber.bind_to_random_port('tcp://127.0.0.1')}" if connect else ANY_PORT
+    with EventPublisher(manager, endpoint, replay_endpoint=ANY_PORT, connect=connect) as publisher:
+        if not connect:
+            subscriber.connect(publisher.endpoint)
+        number = 0
+        while not subscriber.poll(50) or number < 12:
+            assert time.monotonic() < deadline
+            warm(manager, [number % 3] * 4 + [number := number + 1] * 9), publisher.publish()
+        live = [subscriber.recv_multipart()]
+        missed = [batch for batch in replay(publisher, 0) if batch[1] < live[0][1]]
+        warm(manager, ids(901, 909))
+    while view(missed + live) != published(manager):  # The last batch is sent by `close`.
+        live.append(subscriber.recv_multipart())
+    assert [int.from_bytes(batch[1], "big") for batch in missed + live] == list(range(len(missed + live)))
+    assert any(event["type"] == "BlockRemoved" for event in events_of(missed + live))
+
+
+def test_asking_for_batches_that_are_gone_brings_one_snapshot(replay):
+    manager = make()
+    with EventPublisher(manager, ANY_PORT, replay_endpoint=ANY_PORT, replay_bytes=0) as publisher:
+        for number in range(4):
+            warm(manager, [number] * 5), publisher.publish()
+        replay(publisher, 3), publisher.publish()
+        assert view(replay(publisher, 0)) != published(manager)
+        for _ in range(2):
+            publisher.publish()
+            [batch] = replay(publisher, 0)
+            assert (batch[1][-1], view([batch])) == (4, published(manager))
+
+
+def test_a_stuck_sender_neither_blocks_the_scheduler_nor_loses_the_view(replay):
+    manager, unstuck, send = make(8), threading.Event(), Sender._send
+    manager.events(max_blocks=10)
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(Sender, "_send", lambda *args: unstuck.wait(PATIENCE) and send(*args)))
+        publisher = stack.enter_context(EventPublisher(manager, ANY_PORT, replay_endpoint=ANY_PORT))
+        for number in range(100):
+            warm(manager, [number] * 5), publisher.publish()
+        unstuck.set()
+        assert 16 <= len(replay(publisher, 0)) <= 17
+        publisher.publish()
+        assert view(replay(publisher, 0)) == published(manager)
+
+
+def test_the_default_is_loopback():
+    with patch("prefixkv.observe._sender._attach", return_value="") as attach, EventPublisher(make()):
+        assert [call.args[1:] for call in attach.call_args_list] == [("tcp://127.0.0.1:5557", False)]
+
+
+def test_misuse():
+    manager = make()
+    with EventPublisher(manager, ANY_PORT) as publisher:
+        with pytest.raises(InvalidValueError, match="cannot bind"):
+            EventPublisher(make(), publisher.endpoint)
+        with pytest.raises(StateError, match="already"):
+            EventPublisher(manager, ANY_PORT)
+    publisher.close()
+    with pytest.raises(StateError, match="closed"):
+        publisher.publish()
+    for options in ({"endpoint": "nonsense"}, {"medium": "TAPE"}, {"rank": -1}, {"topic": b"kv"}, {"endpoint": 1}):
+        with pytest.raises((InvalidTypeError, InvalidValueError), match=next(iter(options))):
+            EventPublisher(manager, **{"endpoint": ANY_PORT} | options)
+    EventPublisher(manager, ANY_PORT).close()
