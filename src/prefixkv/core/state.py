@@ -17,7 +17,7 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+import xxhash
 
 from prefixkv.core.content import Content
 from prefixkv.core.geometry import Range
@@ -183,9 +183,9 @@ class SequenceState(Content):
         seed = root_hash("", self.scope) if parent is None else parent
         pieces = pairwise([start, *ends[: bisect_right(ends, self.final)]])
         if self.spans:
-            return [seed := xxh3_64_intdigest(self.key(first, last), seed) for first, last in pieces]
+            return [seed := xxhash.xxh3_64_intdigest(self.key(first, last), seed) for first, last in pieces]
         with memoryview(self.tokens) as view:
-            return [seed := xxh3_64_intdigest(view[first:last], seed) for first, last in pieces]
+            return [seed := xxhash.xxh3_64_intdigest(view[first:last], seed) for first, last in pieces]
 
 
 class Batch:

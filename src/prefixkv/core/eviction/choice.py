@@ -6,13 +6,14 @@ import logging
 from typing import Any
 
 from prefixkv.core.checks import check_type
+from prefixkv.core.eviction.adaptive import Adaptive
 from prefixkv.core.eviction.lru import LRU
 from prefixkv.core.eviction.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.errors import InvalidValueError
 
 _log = logging.getLogger("prefixkv")
 
-POLICIES: dict[str, type[EvictionPolicy]] = {"lru": LRU}
+POLICIES: dict[str, type[EvictionPolicy]] = {"lru": LRU, "adaptive": Adaptive}
 
 
 def choose_policy(eviction: str | EvictionPolicy) -> EvictionPolicy:

@@ -1,0 +1,145 @@
+"""Learns how likely each kind of run is to be hit at each age, and from that what it is worth to keep.
+
+A *wait* lasts from a run's release to its next hit. One that is still going counts as "not yet", not as "never".
+Time is counted in requests.
+"""
+
+from __future__ import annotations
+
+from array import array
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+AGES = sorted({0} | {round(2 ** (step / 2)) for step in range(41)})
+"""Where each age bucket starts. The last has no end."""
+
+_STARTS = np.array(AGES, np.float64)
+_WIDTHS = np.diff(_STARTS, append=_STARTS[-1] * 2**0.5)
+_PRIOR = 0.1 / (_STARTS + _WIDTHS / 2 + 16)  # It falls with age, so that with no data the oldest is worth least.
+_HALF_LIFE = 2048
+_SPANS = (1, 2, 3, 4, 6, 8, 10, 13, 16, 20)  # The horizons that are tried, in buckets, besides "for ever".
+
+
+class Grouping(NamedTuple):
+    """Kinds that lend each other data, and how many hits it takes for that to outweigh coarser groupings."""
+
+    groups: list[int]  # For each kind.
+    level_doubt: float  # For how often the group is hit,
+    shape_doubt: float  # and for when.
+
+
+class Hazards:
+    """Sums use `bincount`, never BLAS, whose rounding depends on the CPU: ranks must agree."""
+
+    def __init__(self, groupings: list[Grouping]) -> None:
+        self._shape = (len(groupings[0].groups), len(AGES))
+        self._groupings = [
+            (np.add.outer(np.array(groups) * len(AGES), np.arange(len(AGES))).ravel(), level_doubt, shape_doubt)
+            for groups, level_doubt, shape_doubt in groupings
+        ]
+        # Waits in progress, by slot; a free slot weighs nothing.
+        self._kinds, self._starts, self._weights = array("q"), array("d"), array("d")
+        self._free: list[int] = []
+        self._ended = array("d")  # Since the last fit: kind, age, weight, and the weight that was hit.
+        self._counted = np.zeros(self._shape)  # The time of the waits in progress that is in `_waited` already.
+        self._waited = np.zeros(self._shape)
+        self._hits = np.zeros(self._shape)
+        self._fitted_at = 0
+
+    @property
+    def num_slots(self) -> int:
+        return len(self._kinds)
+
+    def begin(self, kind: int, start: int, weight: float, now: int) -> int:
+        """Start a wait, and return its slot. If `start` is in the past, only its time from `now` on counts."""
+        if start < now:
+            self._ended.extend((kind, now - start, -weight, 0))
+        if not self._free:
+            self._kinds.append(kind)
+            self._starts.append(start)
+            self._weights.append(weight)
+            return len(self._kinds) - 1
+        slot = self._free.pop()
+        self._kinds[slot], self._starts[slot], self._weights[slot] = kind, start, weight
+        return slot
+
+    def end(self, slot: int, now: int, share_hit: float) -> None:
+        weight = self._weights[slot]
+        self._ended.extend((self._kinds[slot], now - self._starts[slot], weight, weight * share_hit))
+        self._weights[slot] = 0
+        self._free.append(slot)
+
+    def hit_part(self, slot: int, now: int, share: float) -> None:
+        """End the wait of a share of the run. The rest waits on."""
+        weight = self._weights[slot] * share
+        self._ended.extend((self._kinds[slot], now - self._starts[slot], weight, weight))
+        self._weights[slot] -= weight
+
+    def forget(self, keep: float) -> None:
+        self._waited *= keep
+        self._hits *= keep
+
+    def fit(self, now: int) -> Floats:
+        """`[kind, age bucket]`: the hits to expect for each unit of time that a run is kept from then on."""
+        self.forget(0.5 ** ((now - self._fitted_at) / _HALF_LIFE))
+        self._fitted_at = now
+        weights = np.array(self._weights)
+        _, in_progress = self._time_spent(np.array(self._kinds), now - np.array(self._starts), weights)
+        kinds, ages, ended_weights, hit_weights = np.array(self._ended).reshape(-1, 4).T
+        del self._ended[:]
+        cells, ended = self._time_spent(kinds.astype(np.intp), ages, ended_weights)
+        self._hits += self._tally(cells, hit_weights)
+        self._waited += np.maximum(ended + in_progress - self._counted, 0)
+        self._counted = in_progress
+        typical = max(float(weights.sum()), 1.0) / max(len(weights) - len(self._free), 1)
+        return _worth(self._estimate(self._hits.ravel() / typical, self._waited.ravel() / typical))
+
+    def _time_spent(self, kinds: NDArray[Any], ages: Floats, weights: Floats) -> tuple[NDArray[np.intp], Floats]:
+        """The cell that each wait has reached, and their weighted time in each cell."""
+        buckets = np.maximum(_STARTS.searchsorted(ages) - 1, 0)
+        cells = kinds * len(AGES) + buckets
+        reached = self._tally(cells, weights)
+        passed = reached[:, ::-1].cumsum(1)[:, ::-1] - reached
+        return cells, passed * _WIDTHS + self._tally(cells, weights * (ages - _STARTS[buckets]))
+
+    def _tally(self, cells: NDArray[np.intp], weights: Floats) -> Floats:
+        sums = np.bincount(cells, weights, self._shape[0] * self._shape[1])
+        return sums.astype(np.float64).reshape(self._shape)
+
+    def _estimate(self, hits: Floats, waited: Floats) -> Floats:
+        """Hits for each unit of time. Each grouping corrects the one before: first in level, then age by age."""
+        rates = np.tile(_PRIOR, self._shape[0])
+        for cells, level_doubt, shape_doubt in self._groupings:
+            both = np.array([np.bincount(cells, hits), np.bincount(cells, rates * waited)]).reshape(2, -1, len(AGES))
+            seen, expected = both.sum(2, keepdims=True) + level_doubt
+            level = seen / expected
+            half = both / 2  # Neighbouring ages count for half, which evens out chance.
+            both[..., 1:] += half[..., :-1]
+            both[..., :-1] += half[..., 1:]
+            rates *= (level * (both[0] + shape_doubt) / (level * both[1] + shape_doubt)).take(cells)
+        return rates.reshape(self._shape)
+
+
+def toward_lru(worth: Floats, steps: int) -> Floats:
+    """Each step halves the say that `worth` has against plain age."""
+    for _ in range(steps):
+        worth = np.sqrt(worth * _PRIOR)
+    return worth
+
+
+def _worth(rates: Floats) -> Floats:
+    """The best ratio of hits to time held, over the ages at which one could give the run up."""
+    rates = np.maximum(rates.T, 1e-30, order="C")  # Age first, so that the slices below are contiguous.
+    steps = np.minimum(rates * _WIDTHS[:, None], 2)
+    hit = steps / (1 + steps / 2 + steps * steps / 8)  # Close to 1 - exp(-steps), and the same on every CPU.
+    hit[1:] *= (1 - hit[:-1]).cumprod(0)
+    hits, time = hit[::-1].cumsum(0)[::-1].copy(), (hit / rates)[::-1].cumsum(0)[::-1].copy()
+    worth = hits / time
+    padded = time * (1 + 1e-12)  # So that no difference rounds to 0.
+    for span in _SPANS:
+        np.maximum(worth[:-span], (hits[:-span] - hits[span:]) / (padded[:-span] - time[span:]), out=worth[:-span])
+    return np.ascontiguousarray(worth.T)

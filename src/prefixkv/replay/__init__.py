@@ -1,0 +1,7 @@
+"""Replays request traces through a real `BlockManager`. It needs no model, and does not import torch."""
+
+from prefixkv.replay._drive import Result, replay
+from prefixkv.replay._read import read_trace
+from prefixkv.replay._trace import Trace
+
+__all__ = ["Result", "Trace", "read_trace", "replay"]

@@ -1,0 +1,100 @@
+"""A checked trace, kept so that it can be replayed many times whatever its size and source."""
+
+from __future__ import annotations
+
+import pickle
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefixkv.core.prompt import Adapter, Prompt
+from prefixkv.errors import InvalidValueError, StateError
+
+_IN_MEMORY = 32 * 2**20  # Bytes. A longer trace moves to an unnamed temporary file.
+
+
+class Request(NamedTuple):
+    ids: NDArray[np.int32]
+    length: int
+    repeat: int = 1  # How many tokens each of `ids` stands for.
+    timestamp: float | None = None  # Milliseconds.
+    output_length: int = 0
+    output: NDArray[np.int32] | None = None
+    adapter: str | int | None = None
+    salt: str | None = None
+
+    def tokens(self) -> NDArray[np.int32]:
+        return self.ids if self.repeat == 1 else self.ids.repeat(min(self.repeat, self.length))[: self.length]
+
+    def prompt(self) -> Prompt:
+        adapter = None if self.adapter is None else Adapter(self.adapter, 0)
+        return Prompt(self.tokens(), adapter=adapter, salt=self.salt)
+
+
+class Trace:
+    """Requests to replay, from `read_trace`. `len()` counts them. It closes on leaving a `with`."""
+
+    name: str
+    """Where it came from."""
+    prompt_tokens: int
+    """The total length of its prompts."""
+
+    def __init__(self, name: str, requests: Iterable[Request]) -> None:
+        self.name = name
+        self.prompt_tokens = 0
+        self._block_size = 1  # The tokens that an id stands for.
+        self._places: list[int] = []
+        self._timestamps: list[float | None] = []
+        self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        self._close = weakref.finalize(self, self._spool.close)
+        for request in requests:
+            self.prompt_tokens += request.length
+            self._block_size = request.repeat
+            self._places.append(self._spool.tell())
+            self._timestamps.append(request.timestamp)
+            pickle.dump(request, self._spool, pickle.HIGHEST_PROTOCOL)
+        if not self._places:
+            raise InvalidValueError(f"{name} has no requests: expected one JSON object a line")
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def close(self) -> None:
+        """Free its memory or temporary file. Safe twice."""
+        self._close()
+
+    def __enter__(self) -> Trace:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Trace: {self.name}, {len(self)} requests>"
+
+    @property
+    def _default_block_size(self) -> int:
+        return 16 if self._block_size == 1 else self._block_size
+
+    def _requests(self, by_time: bool = False) -> Iterator[Request]:
+        """In file order, or in order of arrival: logs are often written as requests end."""
+        if not self._close.alive:
+            raise StateError(f"the trace {self.name} is closed: read it again")
+        places = self._places
+        if by_time:
+            if None in self._timestamps:
+                number = self._timestamps.index(None) + 1
+                raise InvalidValueError(
+                    f"{self.name}: request {number} has no 'timestamp' in milliseconds, as a concurrent replay needs"
+                )
+            places = [place for _, place in sorted(zip(self._timestamps, places))]
+        return map(self._load, places)
+
+    def _load(self, place: int) -> Request:
+        self._spool.seek(place)
+        request: Request = pickle.load(self._spool)
+        return request
