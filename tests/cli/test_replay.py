@@ -1,0 +1,107 @@
+import json
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+
+from prefixkv import _extras
+from prefixkv.cli import main
+from prefixkv.replay import _synthetic
+
+# Three prompts in turn: LRU hits nothing unless it can keep them all.
+CYCLE = "".join(json.dumps({"timestamp": 100 * n, "tokens": [n % 3] * 33}) + "\n" for n in range(12))
+
+
+@pytest.fixture
+def trace(tmp_path):
+    (path := tmp_path / "[b]trace.jsonl").write_text(CYCLE)
+    return str(path)
+
+
+def test_json_has_a_row_for_each_block_size_and_capacity(trace, capsys):
+    assert main(["replay", trace, "--capacity", "1k,80", "--block-size", "16", "--block-size", "32", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["requests"], report["prompt_tokens"], report["concurrent"]) == (12, 396, False)
+    assert [(row["block_size"], row["capacity"]) for row in report["rows"]] == [
+        (16, 80),
+        (16, 1000),
+        (32, 80),
+        (32, 1000),
+    ]
+    small, large = (row["hit_rate"] for row in report["rows"][:2])
+    assert large == dict.fromkeys(["lru", "adaptive", "belady", "unlimited"], 9 * 32 / 396)
+    assert small["lru"] == 0 < small["belady"] < small["unlimited"]
+
+
+def test_the_table_and_the_plot(trace, tmp_path, capsys):
+    config = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 256}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = ["--capacity", "16KiB,1MiB", "--model-config", str(tmp_path), "--policy", "LRU", "--concurrent"]
+    assert main(["replay", trace, *options, "--plot", str(tmp_path / "plot.svg")]) == 0
+    out = capsys.readouterr().out
+    rows = [line.split() for line in out.splitlines()]
+    assert ["16", "16*", "16.0", "KiB", "0.00%", "0.00%", "72.73%"] in rows
+    assert ["16", "1.02k", "1.0", "MiB", "72.73%", "72.73%", "72.73%"] in rows
+    assert "[b]trace.jsonl" in out and "Up to 12 requests do not fit" in out and "overlapping" in out
+    drawing = (tmp_path / "plot.svg").read_text()
+    assert "Belady" in drawing and "1.0 MiB" in drawing and "adaptive" not in drawing
+
+
+def test_with_no_file_it_makes_traffic_and_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(_synthetic, "synthetic_trace", partial(_synthetic.synthetic_trace, 60))
+    assert main(["replay", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    rates = [row["hit_rate"] for row in report["rows"]]
+    assert "synthetic" in report["trace"]
+    assert len(rates) == 6
+    assert rates[0]["lru"] < 0.6 * rates[0]["unlimited"] and rates[-1]["lru"] > 0.95 * rates[0]["unlimited"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--capacity", "20GiB"], "needs --model-config"),
+        (["--capacity", "1,000,000"], "commas separate"),
+        (["--policy", "lfu"], "'lfu'"),
+        (["--block-size", "x"], "whole numbers"),
+        (["--block-size", "0"], "--block-size must be from 1"),
+        (["--step-ms", "5"], "without --concurrent"),
+        (["--concurrent", "--step-ms", "0"], "more than 0"),
+        (["--plot", "plot.txt"], ".png"),
+        (["--plot", "no/such/plot.png"], "no folder"),
+        (["--model-config", "no-such.json"], "cannot read the model config"),
+        ([], "cannot read no-such-trace"),
+    ],
+)
+def test_bad_options_are_refused_in_one_line_before_the_trace_is_read(options, cause, capsys):
+    assert main(["replay", "no-such-trace", *options]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize(("module", "extra"), [("rich", "'cli'"), ("matplotlib", "'plot'")])
+def test_a_missing_extra_is_named(monkeypatch, capsys, module, extra):
+    monkeypatch.setattr(_extras, "find_spec", lambda name: None if name == module else name)
+    assert main(["replay", "no-such-trace", "--plot", "plot.png"]) == 2
+    assert extra in capsys.readouterr().err
+
+
+def test_it_reads_a_pipe_and_needs_neither_torch_nor_rich_for_json():
+    code = (
+        "import sys; sys.modules.update(torch=None, rich=None); from prefixkv.cli import main;"
+        "sys.exit(main(['replay', '-', '--json', '--capacity', '1k']))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], input=CYCLE, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["rows"][0]["hit_rate"]["lru"] == 9 * 32 / 396
+
+
+def test_a_terminal_gets_a_progress_bar(trace, monkeypatch, capsys):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert main(["replay", trace, "--capacity", "1k", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert "adaptive, 1,000 tokens" in err
+    assert json.loads(out)["requests"] == 12
