@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from prefixkv import Prompt
-from tests.tiers.rig import files, fill, ids, logged, until
+from tests.tiers.rig import files, fill, ids, logged, make_pool, until
 
 PROMPT, OTHER = ids(1, 13), ids(21, 33)
 NOBODY = 65534
@@ -239,6 +239,16 @@ def test_a_read_that_hangs_is_a_miss_and_its_late_bytes_go_nowhere(rig, tmp_path
     assert host.pool.read_blocks(range(8)).equal(before)
     whole.replace(path)
     until(lambda: host.hit(PROMPT) == 12)
+
+
+def test_what_arrives_before_the_deadline_is_used(rig, tmp_path):
+    wide = {"num_kv_heads": 64, "head_dim": 256}  # A block is a whole batch.
+    fill(tmp_path, PROMPT, pool=make_pool(**wide))
+    path = files(tmp_path)[2]
+    path.unlink(), os.mkfifo(path)
+    host = rig(pool=make_pool(**wide), store=tmp_path, timeout=3)
+    assert (host.serve(PROMPT, store=False), host.faults()) == (8, {"timeout": 1})
+    path.write_bytes(b"")
 
 
 def test_a_write_that_hangs_holds_no_block_and_fills_only_the_queue(rig, tmp_path):

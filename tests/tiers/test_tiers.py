@@ -33,6 +33,12 @@ def test_a_load_continues_a_hit_in_the_pool(rig, store):
     assert host.manager.stats().loaded_blocks == 5
 
 
+def test_a_prefix_of_many_batches(rig, store):
+    wide = {"num_blocks": 24, "num_kv_heads": 32, "head_dim": 256}
+    fill(store, ids(1, 81), pool=make_pool(**wide))
+    assert rig(pool=make_pool(**wide), store=store).serve(ids(1, 81)) == 80
+
+
 def described(**changes):
     return Prompt(PROMPT, **{"adapter": Adapter("a", 1), "salt": "s", "media": [Media(1, 2, b"A")]} | changes)
 

@@ -270,7 +270,8 @@ class BlockManager:
         self._wire_observers()
 
     def _wire_observers(self) -> None:
-        names, recorder = self._transfers and self._transfers._names, self._events and self._events._recorder
+        names = None if self._transfers is None else self._transfers._names
+        recorder = None if self._events is None else self._events._recorder
         self._parts.index.observer = _Both(names, recorder) if names and recorder else names or recorder
 
     def _read_sequences(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], Batch]:

@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from prefixkv.core.transfers import Transfer
 from prefixkv.tiers._format import CorruptError, Entry, Row, UnknownVersionError, decode
 from prefixkv.tiers._stats import Tally
-from prefixkv.tiers._store import BATCH_BYTES, BATCH_KEYS, Store
+from prefixkv.tiers._store import BATCH_KEYS, READ_BYTES, Store
 
 FIRST_RETRY, LAST_RETRY = 0.05, 1.0
 """Seconds between tries at a store that has failed. The pause doubles from the first to the last."""
@@ -110,7 +110,7 @@ class Reader:
 
     def _serve(self, fetch: Fetch) -> None:
         is_load = fetch.transfer.kind == "load"
-        size = min(BATCH_KEYS, max(1, BATCH_BYTES // self._block_bytes)) if is_load else BATCH_KEYS
+        size = min(BATCH_KEYS, max(1, READ_BYTES // self._block_bytes)) if is_load else BATCH_KEYS
         previous = None
         for first in range(0, len(fetch.wanted), size):
             if fetch.is_over:

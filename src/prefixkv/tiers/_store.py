@@ -11,8 +11,8 @@ from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.tiers._format import Entry
 from prefixkv.tiers._stats import Tally
 
-BATCH_BYTES = 8 * 2**20
-"""The KV in one call to a store: enough to hide a round trip, and little enough to stay in the processor's cache."""
+READ_BYTES, WRITE_BYTES = 2**20, 8 * 2**20
+"""The KV in one call to a store. Larger reads lose more to page faults in fresh buffers than they save in calls."""
 BATCH_KEYS = 1024
 
 _SCHEMES = ("redis", "rediss", "valkey", "valkeys", "unix")

@@ -11,7 +11,7 @@ from itertools import count
 from prefixkv.tiers._format import Entry, Row, Tags
 from prefixkv.tiers._reader import FIRST_RETRY, LAST_RETRY
 from prefixkv.tiers._stats import Tally
-from prefixkv.tiers._store import BATCH_BYTES, BATCH_KEYS, Store
+from prefixkv.tiers._store import BATCH_KEYS, WRITE_BYTES, Store
 
 _MAX_TOUCHES = 2**16
 
@@ -140,7 +140,7 @@ class Writer:
         for entry in self._queue.values():
             batch.append(entry)
             size += 0 if entry.data is None else self._block_bytes
-            if size >= BATCH_BYTES or len(batch) == BATCH_KEYS:
+            if size >= WRITE_BYTES or len(batch) == BATCH_KEYS:
                 break
         return batch
 
