@@ -77,7 +77,7 @@ class Engine:
             raise InvalidValueError("host_blocks and store need the prefix cache: drop prefix_cache=False")
         self._runner = runner = Runner(model, processor)
         shape = runner.shape
-        self._max_length = context_length(runner.model)
+        self._max_length = context_length(runner.model, shape.windows)
         self._encoder = Encoder(processor, runner.vision, shape.vocab_size, self._max_length)
         self._pool = pool = KVPool(
             num_layers=len(shape.windows),
@@ -94,7 +94,8 @@ class Engine:
             device=runner.model.device,
             backend=backend,
         )
-        self._caches, self._stamp, self._invalidated = prefix_cache, stamp(runner.survey), 0
+        self._caches, self._invalidated = prefix_cache, 0
+        self._stamp: object = stamp(runner.survey)
         self._manager = BlockManager(
             pool.num_blocks,
             block_size,
@@ -204,8 +205,11 @@ class Engine:
             runner.look()
             now = stamp(runner.survey)
             if weights_changed or now != self._stamp:
+                self._stamp = None  # If this is interrupted, the next call starts it again.
                 runner.vision.forget()
-                if self._caches and (identity := identify(runner.model, runner.survey)) != self._manager.model:
+                with interrupts.allowed():
+                    identity = identify(runner.model, runner.survey) if self._caches else ""
+                if identity != self._manager.model:
                     self._manager.clear(model=identity)
                 self._stamp = now
             yield interrupts

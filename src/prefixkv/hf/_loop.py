@@ -48,8 +48,12 @@ class Loop:
             call.queues.setdefault(task.request.adapter, []).append(job)
 
     def drop(self, call: Call) -> None:
-        for sequence in self._open.pop(call, ()):
+        if call not in self._open:
+            return
+        for sequence in self._open.pop(call):
             sequence.close()
+        while self._tiers is not None and self._tiers.pump(wait=True):
+            pass  # Until the copies out of the pool end, they hold blocks.
 
     def drop_all(self) -> None:
         for call in list(self._open):
@@ -66,8 +70,8 @@ class Loop:
                 waiting |= step is not None and bool(step.waiting)
                 if not queue:
                     del call.queues[adapter]
-            if self._tiers is not None:
-                self._tiers.pump()
+            if self._tiers is not None and self._tiers.pump():
+                ran = True
             if news:
                 return news
             if not ran:
@@ -152,11 +156,10 @@ class Loop:
 
     def _unblock(self, call: Call, waiting: bool) -> None:
         """Nothing could run. Wait for a tier, or take the blocks of a paused stream or else of the newest job."""
-        if waiting:
-            if self._tiers is None:
-                raise StateError("a request waits for a step that is open on engine.manager: commit or abort it")
-            self._tiers.pump(wait=True)
+        if self._tiers is not None and (self._tiers.pump(wait=True) or waiting):  # Saves hold blocks too.
             return
+        if waiting:
+            raise StateError("a request waits for a step that is open on engine.manager: commit or abort it")
         own = sorted((job for queue in call.queues.values() for job in queue), key=lambda job: job.task.index)
         paused = [sequence for other, sequences in self._open.items() if other is not call for sequence in sequences]
         victim = next((s for s in reversed([job.sequence for job in own] + paused) if s.num_blocks), None)

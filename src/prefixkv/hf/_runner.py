@@ -62,7 +62,7 @@ class Runner:
     ) -> Tensor:
         """The logits `[len(rows), vocabulary]`. `inputs` are those of `step.sequences`, and share one adapter."""
         adapter = inputs[0].prompt.adapter
-        with self._inference(adapter and str(adapter.name)):
+        with self._inference(None if adapter is None else str(adapter.name)):
             batch = pool.prepare(step.layout, shared_prefixes=len(inputs) > 1)
             layers = PagedLayers(batch)
             with routed(self._configs, layers), interrupts.allowed():

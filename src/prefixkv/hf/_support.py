@@ -61,13 +61,18 @@ def check_architecture(model: Any) -> None:
         refuse(model, f"it is in {model.dtype}; convert it to float32, float16 or bfloat16")
 
 
-def context_length(model: Any) -> int:
-    """How many positions the model can compute."""
+def context_length(model: Any, windows: tuple[int | None, ...]) -> int:
+    """How many positions the model can compute, given the windows that its layers' masks have."""
     config = model.config.get_text_config(decoder=True)
     stated = getattr(config, "max_position_embeddings", None) or _LONGEST
     rope = getattr(config, "rope_parameters", None) or {}
     per_layer_type = [value for value in rope.values() if isinstance(value, dict)]
-    return min(_LONGEST, *(_rope_length(parameters, stated) for parameters in per_layer_type or [rope]))
+    limits = [_LONGEST, *(_rope_length(parameters, stated) for parameters in per_layer_type or [rope])]
+    # With a window in the config and none in the masks, transformers applies it to decoding but not to prompts.
+    sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if sliding and getattr(config, "sliding_window", None) and not any(windows):
+        limits.append(config.sliding_window)
+    return min(limits)
 
 
 def _rope_length(rope: dict[str, Any], stated: int) -> int:

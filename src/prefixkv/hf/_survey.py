@@ -31,7 +31,7 @@ class Survey:
             children = module._modules
             if hasattr(type(module), "adapter_layer_names"):
                 self.adapted.append(entry)
-                pending += [(path, children[name]) for name in WRAPPED if name in children]
+                pending += [(path, children[name]) for name in WRAPPED if children.get(name) is not None]
             else:
                 self.base.append(entry)
                 if children:
@@ -45,7 +45,8 @@ def overriding(modules: Iterable[Any], **values: Any) -> Iterator[None]:
     `eval()` and PEFT's `set_adapter` cannot be undone exactly (the second resets `requires_grad`), and are too slow
     for every step.
     """
-    saved = [(state, {name: state[name] for name in values if name in state}) for state in map(vars, modules)]
+    states: list[dict[str, Any]] = [module.__dict__ for module in modules]
+    saved = [(state, {name: state[name] for name in values if name in state}) for state in states]
     try:
         for state, _ in saved:
             state.update(values)

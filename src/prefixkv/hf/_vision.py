@@ -53,7 +53,7 @@ class Vision:
     def __init__(self, model: Any, processor: Any) -> None:
         self._model, self._processor = model, processor
         kind = TOWERS.get(model.config.model_type)
-        self._tower = kind and kind(model)
+        self._tower = None if kind is None else kind(model)
         self._image_processor = getattr(processor, "image_processor", processor)
         self._placeholder: int | None = getattr(model.config, "image_token_id", None)
         self._video: int | None = getattr(model.config, "video_token_id", None)

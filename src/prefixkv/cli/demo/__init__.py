@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from importlib import import_module
 from typing import Any
 
 from prefixkv._extras import require
+from prefixkv.cli.demo._reading import Reading
+from prefixkv.errors import InvalidValueError
 
 __all__ = ["add_parser"]
 
@@ -29,7 +32,9 @@ def add_parser(subparsers: Any) -> None:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("scene", nargs="?", default="document", choices=_SCENES, metavar="SCENE", help="see below")
-    parser.add_argument("--model", metavar="NAME", help="a Hugging Face model or a local folder, for the scene's own")
+    parser.add_argument(
+        "--model", metavar="NAME", help="a Hugging Face model or a local folder, instead of the scene's own"
+    )
     parser.add_argument("--file", metavar="PATH", help="a text file to ask about (document and repeat scenes)")
     parser.add_argument(
         "--question",
@@ -41,6 +46,11 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    reads = arguments.scene in ("document", "repeat")
+    if not reads and (arguments.file is not None or arguments.question):
+        raise InvalidValueError(f"the {arguments.scene} scene takes no --file or --question")
+    inputs = [Reading(arguments)] if reads else []
     require("demo", "prefixkv demo", "rich", "transformers", "peft", "PIL")
-    agree: bool = import_module(f"{__name__}._{arguments.scene}").play(arguments)
+    print("Importing torch and transformers...", file=sys.stderr, flush=True)
+    agree: bool = import_module(f"{__name__}._{arguments.scene}").play(arguments, *inputs)
     return 0 if agree else 1

@@ -1,0 +1,249 @@
+"""Images: the same placeholders with other pixels must miss, and the same pixels must hit without the tower."""
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from PIL import Image, ImageDraw
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from prefixkv import InvalidValueError, PrefixKVError
+from prefixkv.hf import Engine, Request, _vision
+from tests.hf.helpers import SIZES, assert_idle, expected, run, small_engine, tokens
+from tests.hf.lora import lora, shake
+from tests.hf.vlm import IMAGE, Idefics, count_calls
+
+START, END, VIDEO = 258, 259, 260
+
+
+def noise(seed, size=(32, 32)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+A, B, C = noise(0), noise(1), noise(2)
+WIDE = noise(3, (64, 30))
+
+
+@pytest.fixture
+def vlm():
+    return Idefics()
+
+
+ONE = "Look at<image>and say."  # The image is at [9, 25).
+TWO = "Look at<image>and<image>and say."  # The second is at [31, 47).
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "smolvlm"])
+def test_a_b_a(kind):
+    vlm = Idefics(kind)
+    answers = [vlm.expected(ONE, [image]) for image in (A, B, A)]
+    assert answers[0] != answers[1]
+    engine = vlm.engine()
+    vlm.tower.clear()
+    results = [run(engine, ONE, images=[image]) for image in (A, B, A.copy())]
+    assert [result.token_ids for result in results] == answers
+    assert [result.num_cached for result in results] == [0, 8, 32]
+    assert len(vlm.tower) == 2
+
+
+def test_a_first_image_is_reused_when_the_second_differs(vlm):
+    engine = vlm.engine()
+    for images, hit in (([A, B], 0), ([A, C], 28), ([B, A], 8), ([A, B], 52)):
+        result = run(engine, TWO, images=images)
+        assert (result.num_cached, result.token_ids) == (hit, vlm.expected(TWO, images))
+
+
+def test_a_hit_that_ends_inside_an_image_needs_neither_tower_nor_processor(vlm, monkeypatch):
+    engine, answer = vlm.engine(block_size=16), vlm.expected("Look at<image>or not?", [A])
+    run(engine, ONE, images=[A])
+    vlm.tower.clear()
+    monkeypatch.setattr(Idefics3ImageProcessorPil, "preprocess", None)
+    result = run(engine, "Look at<image>or not?", images=[A])
+    assert (result.num_cached, result.token_ids, vlm.tower) == (16, answer, [])
+
+
+def test_what_is_remembered_of_an_image_obeys_salts_clear_and_the_switch(vlm):
+    def tower_runs(engine, salt=None):
+        vlm.tower.clear()
+        run(engine, ONE, images=[A], salt=salt)
+        return len(vlm.tower)
+
+    on, off = vlm.engine(), vlm.engine(prefix_cache=False, max_step_tokens=5)
+    assert [tower_runs(on, salt) for salt in ("a", "b", "a")] == [1, 1, 0]
+    on.manager.clear()
+    assert [tower_runs(on, "a"), tower_runs(off), tower_runs(off)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("remembers", [True, False])
+@pytest.mark.parametrize("split", [False, True])
+def test_mixed_batches_in_chunks_and_a_small_pool(split, remembers, monkeypatch):
+    if not remembers:
+        monkeypatch.setattr(_vision, "_PIXEL_BYTES", 0)
+        monkeypatch.setattr(_vision, "_FEATURE_BYTES", 0)
+    vlm = Idefics(split=split)
+    cases = [(ONE, [A]), ("Look at nothing.", []), (TWO, [WIDE, B]), (ONE, [B]), ("<image><image>", [C, C])]
+    answers = [vlm.expected(*case) for case in cases]
+    engine = vlm.engine(max_step_tokens=7, num_blocks=84 if split else 17)
+    for _ in range(2):
+        results = engine.generate([Request(*case, max_new_tokens=8) for case in cases])
+        assert [result.token_ids for result in results] == answers
+    assert engine.manager.stats().evicted_blocks
+    assert_idle(engine)
+
+
+def test_tiles_before_the_one_that_differs_are_reused():
+    vlm = Idefics(split=True)
+    engine, first = vlm.engine(), noise(5, (64, 64))
+    second = first.copy()
+    second.putpixel((60, 60), (0, 0, 0))
+    run(engine, ONE, images=[first])
+    vlm.tower.clear()
+    result = run(engine, ONE, images=[second])
+    assert len(vlm.tower) == 2  # The last quarter, and the small copy of the whole.
+    assert result.prompt_token_ids[: result.num_cached].count(IMAGE) == 3 * 16
+    assert result.token_ids == vlm.expected(ONE, [second])
+
+
+def test_a_change_to_the_image_the_processor_or_the_tower_misses(vlm):
+    def check(hit):
+        result = run(engine, ONE, images=[image])
+        assert (result.num_cached, result.token_ids) == (hit, vlm.expected(ONE, [image]))
+
+    engine, image = vlm.engine(), A.copy()
+    check(0)
+    image.paste(B)
+    check(8)
+    vlm.processor.image_processor.image_mean = (0.1, 0.9, 0.1)
+    check(8)
+    next(vlm.model.model.connector.parameters()).data.neg_()
+    engine.refresh_weights()
+    check(0)
+    check(32)
+
+
+def test_an_adapter_on_the_tower(vlm):
+    base = vlm.expected(ONE, [A])
+    vlm.model = peft.get_peft_model(vlm.model, lora(target_modules=["fc2", "proj"]), "eye").eval()
+    shake(vlm.model, "eye", 0)
+    engine = vlm.engine()
+    assert run(engine, ONE, images=[A]).token_ids == base
+    assert run(engine, ONE, images=[A], adapter="eye").token_ids == vlm.expected(ONE, [A]) != base
+
+
+def test_every_form_of_one_image_hits(vlm, tmp_path):
+    A.save(tmp_path / "a.png")
+    exif = Image.Exif()
+    exif[0x0112] = 3  # upside down
+    A.rotate(180).save(tmp_path / "turned.png", exif=exif)
+    pixels = np.array(A)
+    forms = [tmp_path / "a.png", str(tmp_path / "turned.png"), pixels, pixels / 255, A.convert("RGBA")]
+    forms += [torch.tensor(pixels).permute(2, 0, 1), np.asfortranarray(pixels).astype(int)]
+    engine = vlm.engine()
+    first = run(engine, ONE, images=[A])
+    assert [run(engine, ONE, images=[form]).num_cached for form in forms] == [32] * len(forms)
+    assert run(engine, first.prompt_token_ids, images=[A]).num_cached == 32
+
+    def chat(**image):
+        return [{"role": "user", "content": [{"type": "image", **image}, {"type": "text", "text": "Say."}]}]
+
+    assert run(engine, chat(), images=[A]).token_ids == vlm.expected("user:<image>Say.<end>assistant:", [A])
+    assert [run(engine, chat(**image)).num_cached for image in ({"image": A}, {"path": forms[0]})] == [36, 36]
+    with pytest.raises(InvalidValueError, match="both"):
+        run(engine, chat(image=A), images=[B])
+
+
+def test_an_image_that_cannot_be_read_is_named(vlm, tmp_path):
+    A.save(tmp_path / "cut.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "cut.png").read_bytes()[:200])
+    (tmp_path / "words.png").write_text("not an image")
+    engine = vlm.engine()
+    with Image.open(tmp_path / "cut.png") as lazy:
+        cases = [(tmp_path / name, name) for name in ("cut.png", "words.png", "absent.png")]
+        cases += [(lazy, "cut.png"), (tmp_path, "directory"), (b"bytes", "PIL image"), ("data:image/png", "URL")]
+        cases += [(np.zeros((2, 9, 9, 3)), "channels"), (np.full((9, 9), np.nan), "0 to 255")]
+        for image, message in [*cases, (Image.new("RGB", (0, 5)), "no pixels")]:
+            with pytest.raises(PrefixKVError, match=f"request 0: image 1.*{message}"):
+                run(engine, TWO, images=[A, image])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "images"),
+    [(ONE, []), (ONE, [A, B]), (TWO, [A]), ("None.", [A]), ([IMAGE] * 15, [A]), (([IMAGE] * 8 + [1]) * 2, [A])],
+)
+def test_placeholders_must_match_the_images(vlm, prompt, images):
+    with pytest.raises(InvalidValueError, match="placeholders"):
+        run(vlm.engine(), prompt, images=images)
+
+
+def test_images_need_the_models_own_processor(vlm):
+    with pytest.raises(InvalidValueError, match="AutoProcessor"):
+        run(small_engine(vlm.model, vlm.processor.tokenizer), ONE, images=[A])
+    vlm.processor.image_seq_len = 9
+    with pytest.raises(InvalidValueError, match=r"runs of \[9\].*runs of \[16\]"):
+        run(vlm.engine(), ONE, images=[A])
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl"])
+def test_qwen_with_three_part_positions_and_any_image_size(kind):
+    sizes = {"embed_dim": 32, "hidden_size": 64}
+    if kind == "qwen2_5_vl":
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64, "fullatt_block_indexes": [0]}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
+    config = transformers.AutoConfig.for_model(
+        kind,
+        text_config={**SIZES, "num_attention_heads": 2, "rope_parameters": rope},
+        vision_config={**sizes, "depth": 1, "num_heads": 2, "patch_size": 4, "initializer_range": 0.15},
+        image_token_id=IMAGE,
+        video_token_id=VIDEO,
+        vision_start_token_id=START,
+        vision_end_token_id=END,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    processor = Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 9999})
+
+    def case(*images):
+        prompt, inputs = tokens(7), {}
+        for image in images:
+            prompt += [START, *[IMAGE] * (image.width * image.height // 64), END, 5]
+        if images:
+            inputs = dict(processor(images=list(images), return_tensors="pt"))
+            inputs["mm_token_type_ids"] = (torch.tensor([prompt]) == IMAGE).int()
+        return Request(prompt, images, max_new_tokens=8), expected(model, prompt, **inputs)
+
+    # These two have the same patches and the same number of them, in another shape.
+    tall, wide = Image.new("RGB", (16, 48), "red"), Image.new("RGB", (48, 16), "red")
+    requests, answers = zip(case(A), case(B), case(A, tall), case(A, wide), case(), case(noise(4, (40, 24))))
+    assert len({tuple(answer) for answer in answers}) == 6
+    engine = small_engine(model, processor)
+    results = [engine.generate([request])[0] for request in (*requests, requests[2])]
+    assert [result.token_ids for result in results] == [*answers, answers[2]]
+    assert [result.num_cached for result in results] == [0, 8, 24, 24, 4, 8, 40]
+    crowded = small_engine(model, processor, max_step_tokens=5, num_blocks=14, draft_tokens=2)
+    assert tuple(result.token_ids for result in crowded.generate(requests)) == answers
+    with pytest.raises(InvalidValueError, match="video"):
+        run(engine, [VIDEO])
+
+
+@pytest.mark.model
+def test_smolvlm_answers_a_b_a():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What colour is it?"}]}]
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    images, answers = {}, {}
+    for colour in ("red", "blue"):
+        images[colour] = Image.new("RGB", (300, 200), "white")
+        ImageDraw.Draw(images[colour]).ellipse((70, 20, 230, 180), colour)
+        inputs = processor(text=text, images=[images[colour]], return_tensors="pt")
+        answers[colour] = model.generate(**inputs, max_new_tokens=8)[0].tolist()
+    engine, tower = Engine(model, processor), count_calls(model.model.vision_model)
+    for colour in ("red", "blue", "red"):
+        result = run(engine, messages, images=[images[colour]])
+        assert result.prompt_token_ids + result.token_ids == answers[colour]
+        assert colour in result.text.lower()
+    assert (result.num_cached, len(tower)) == (80, 2)
+    assert run(engine, text, 1, images=[images["red"]]).prompt_token_ids == result.prompt_token_ids

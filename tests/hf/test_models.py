@@ -1,0 +1,161 @@
+"""Which architectures run, which are refused, and that a model is left as it was found."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+from prefixkv import InvalidTypeError, InvalidValueError, StateError
+from prefixkv.hf import Engine
+from tests.hf.helpers import expected, run, run_all, small_engine, tiny, tokens
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 32, "v_head_dim": 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("phi3", {}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("mixtral", EXPERTS),
+        ("gpt_oss", {**EXPERTS, "sliding_window": 6}),  # attention sinks
+        ("deepseek_v3", {**LATENT, "num_key_value_heads": 4}),  # V is narrower than K
+    ],
+)
+def test_architectures_equal_transformers(kind, changes):
+    model = tiny(kind, **changes)
+    prompts = [tokens(25), tokens(14) + tokens(5, 1)]
+    assert run_all(small_engine(model, max_step_tokens=11), prompts) == [expected(model, prompt) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("mamba", {}, "recurrent|linear_attention"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ("llama4_text", {**EXPERTS, "intermediate_size_mlp": 32}, "chunked"),
+        ("llama", {"num_kv_shared_layers": 1}, "share KV"),
+        ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("bloom", {}, "AttentionInterface"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal"),
+        ("bert", {}, "neither causal"),
+        ("marian", {"decoder_layers": 1, "decoder_attention_heads": 2, "pad_token_id": 0}, "ignores position_ids"),
+        ("doge", {}, "without its own attention"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_the_reason(kind, changes, reason):
+    model = tiny(kind, **changes)
+    with pytest.raises(InvalidValueError, match=f"cannot run {type(model).__name__}: .*({reason})"):
+        small_engine(model)
+    assert model.config._attn_implementation == "eager"
+
+
+def test_tokens_that_mix_outside_attention_are_found_by_running_the_model(model):
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output.cumsum(1))
+    with pytest.raises(InvalidValueError, match="mixes tokens outside attention"):
+        small_engine(model)
+
+
+def test_other_things_are_refused(model):
+    t5 = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=9, d_model=8, num_layers=1))
+    refused = {
+        "encoder-decoder": t5,
+        "language-model head": model.model,
+        "float64": tiny().double(),
+        "on meta": tiny().to("meta"),
+    }
+    for reason, other in refused.items():
+        with pytest.raises(InvalidValueError, match=reason):
+            Engine(other)
+    with pytest.raises(InvalidTypeError, match="from_pretrained"):
+        Engine("distilgpt2")
+    with pytest.raises(InvalidTypeError, match="processor must be"):
+        Engine(model, "distilgpt2")
+
+
+@pytest.mark.parametrize(
+    ("changes", "length"),
+    [
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, 63),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}}, 128),
+        (
+            {
+                "rope_parameters": {
+                    "rope_type": "longrope",
+                    "factor": 2.0,
+                    "short_factor": [1.0] * 16,
+                    "long_factor": [4.0] * 16,
+                    "original_max_position_embeddings": 32,
+                }
+            },
+            32,
+        ),
+        ({"sliding_window": 24}, 24),  # Llama's masks ignore it, and its cache does not.
+    ],
+)
+def test_the_context_ends_where_kv_would_depend_on_length(changes, length):
+    model = tiny(max_position_embeddings=64, **changes)
+    engine = small_engine(model)
+    identity, prompt = engine.manager.model, tokens(length - 4)
+    expected(model, tokens(70))  # This leaves the long frequencies in the model.
+    result = run(engine, prompt, 100)
+    assert (engine.max_length, result.token_ids) == (length, expected(model, prompt, 5))
+    assert small_engine(model).manager.model == identity
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_close_to_the_model_itself(dtype):
+    model = tiny(tie_word_embeddings=True).to(dtype)
+    engine = small_engine(model)
+    run(engine, tokens(21))
+    result = run(engine, tokens(21))
+    logits = model(torch.tensor([tokens(21) + result.token_ids[:-1]])).logits[0, 20:].float()
+    assert (engine.pool.dtype, result.num_cached) == (dtype, 20)
+    assert (logits.max(1).values - logits[range(8), result.token_ids]).max() < 0.15
+
+
+def test_fp8_kv_gives_the_same_answer_cold_and_warm(model):
+    engine = small_engine(model, kv_dtype=torch.float8_e4m3fn)
+    cold, warm = run(engine, tokens(21)), run(engine, tokens(21))
+    assert (engine.pool.kv_dtype, warm.num_cached, warm.token_ids) == (torch.float8_e4m3fn, 20, cold.token_ids)
+
+
+def test_dropout_and_autocast_do_not_reach_the_cache():
+    model = tiny("gpt2", resid_pdrop=0.5, embd_pdrop=0.5)
+    answer = expected(model, tokens(20))
+    engine = small_engine(model.train())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert run(engine, tokens(20)).token_ids == answer
+
+
+def test_the_model_is_left_as_it_was(model):
+    def state():
+        modes = [(module.training, sorted(vars(module)), len(module._forward_hooks)) for module in model.modules()]
+        return copy.deepcopy((vars(model.config), vars(model.generation_config), modes, torch.get_rng_state().tolist()))
+
+    model.set_attn_implementation("sdpa")
+    model.model.layers[1].train()
+    before = state()
+    run(small_engine(model), tokens(9))
+    assert state() == before
+    model(torch.tensor([tokens(5)]), labels=torch.tensor([tokens(5)])).loss.backward()
+
+
+def test_a_compiled_model_is_run_through_its_original(model):
+    assert run(small_engine(torch.compile(model)), tokens(9)).token_ids == expected(model, tokens(9))
+
+
+def test_a_model_converted_or_cut_afterwards_is_refused(model):
+    engine = small_engine(model)
+    del model.model.layers[1]
+    with pytest.raises(StateError, match="1 of the model's 2 attention layers"):
+        run(engine, tokens(9))
+    assert engine.manager.stats().cached_blocks == 0
+    model.bfloat16()
+    with pytest.raises(StateError, match="bfloat16"):
+        run(engine, tokens(9))
