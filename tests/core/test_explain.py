@@ -1,7 +1,7 @@
 import pytest
 
 from prefixkv import Adapter, Media, Prompt
-from tests.core.helpers import ids, make, press, warm
+from tests.core.helpers import ids, make, press, run, warm
 
 
 def prompt(tokens=None, adapter=("a", 1), image=b"A", salt="secret"):
@@ -60,3 +60,18 @@ def test_probe_reveals_nothing_across_salts():
     before = manager.probe(prompt(salt="other"))
     warm(manager, prompt())
     assert manager.probe(prompt(salt="other")) == before != manager.probe(prompt())
+
+
+def test_a_prefill_between_two_chunks_is_still_being_computed():
+    manager = make()
+    with manager.open(ids(1, 40)) as seq:
+        run(manager, seq, max_tokens=8)
+        assert manager.explain(ids(1, 40)).kind == "in_flight"
+    assert manager.explain(ids(1, 40)).kind == "never_seen"
+
+
+def test_a_block_evicted_after_one_prefix_was_never_seen_after_another():
+    manager = make(4)
+    for tokens in ([1] * 4 + [7] * 4, [2] * 4, [3] * 8):
+        warm(manager, tokens)
+    assert [manager.explain([first] * 4 + [7] * 5).kind for first in (1, 2)] == ["evicted", "never_seen"]

@@ -128,7 +128,7 @@ def test_bad_values(call, cause):
         (lambda m, s: m.retain([1], ttl=float("nan")), "ttl"),
         (lambda m, s: m.retain([1], priority="high"), "priority"),
         (lambda m, s: m.invalidate(), r"clear\(\)"),
-        (lambda m, s: m.invalidate(adapter=Adapter("a", 1)), "adapter must be str or int"),
+        (lambda m, s: m.invalidate(adapter=Adapter("a", 1)), ".name"),
         (lambda m, s: s.append([1, 1.5]), "position 1"),
         (lambda m, s: s.append(-1), "token id"),
         (lambda m, s: s.append_unknown(2**24), "limit"),

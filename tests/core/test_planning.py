@@ -214,3 +214,35 @@ def test_large_tables_stay_as_they_were_planned():
             kept.append((step.block_tables(), step.block_tables().copy()))
         assert all(np.array_equal(*pair) for pair in kept)
         assert np.count_nonzero(kept[-1][0]) == 2 * 40_011
+
+
+def test_a_dropped_step_warns_and_is_aborted():
+    manager = make()
+    with manager.open(ids(1, 9)) as seq:
+        with pytest.warns(ResourceWarning, match="step was dropped"):
+            manager.plan([seq])
+        assert run(manager, seq).token_ids.tolist() == ids(1, 9)
+
+
+def test_a_waiting_sequence_keeps_its_place():
+    manager = make(8)
+    with manager.open(ids(1, 5)) as a, manager.open(ids(1, 24)) as b, manager.open([9] * 20) as c:
+        step = run(manager, a, b, c)
+        assert (step.sequences, step.waiting, step.starved) == ([a], [b], [c])
+        assert run(manager, a, b, c).sequences == [b]
+
+
+def test_max_cached_does_not_make_a_preempted_sequence_start_over():
+    manager = make()
+    with start(manager, ids(1, 13), max_cached=0) as seq:
+        seq.preempt()
+        assert (run(manager, seq).positions.tolist(), seq.num_cached) == ([12], 0)
+
+
+@pytest.mark.parametrize("tokens", [[7, 8], [8]])
+def test_append_skips_the_closed_with_or_without_their_tokens(tokens):
+    manager = make()
+    with manager.open([1]) as a, manager.open([2]) as b, manager.plan([a, b]) as step:
+        a.close()
+        step.append(tokens)
+        assert (a.tokens.tolist(), b.tokens.tolist()) == ([1], [2, 8])

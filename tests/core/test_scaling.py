@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from prefixkv import Adapter, BlockManager, Prompt
+from prefixkv import Adapter, BlockManager, Media, Prompt
 from prefixkv.core.eviction import history
 
 
@@ -82,31 +82,62 @@ def test_a_chain_deeper_than_the_recursion_limit():
     assert manager.stats().free_blocks == 10_000
 
 
-def decoding(count, context):
-    manager = BlockManager(count * (context // 16 + 20), 16)
-    batch = [manager.open(unique(number, context + 1)) for number in range(count)]
+def test_twins_and_dead_branches_leave_no_run_per_block():
+    def probe_after(twins, branches):
+        manager = BlockManager(2_000, 4)
+        batch = [manager.open([1, 1, 1]) for _ in range(twins)]
+        for _ in range(400):
+            with manager.plan(batch) as step:
+                step.append([1] * twins)
+        for seq in batch:
+            seq.close()
+        for length in range(4, 400, 4) if branches else ():
+            serve(manager, Prompt([1] * length + [2] * 4, media=[Media(length, 1, b"x")]))
+        manager.invalidate(media=b"x")
+        if branches:
+            serve(manager, unique(1, 401))
+        return lines_run(lambda: manager.probe(unique(1, 401)))
 
-    def step():
-        with manager.plan(batch) as planned:
-            planned.append(np.zeros(count, np.int64))
-
-    for _ in range(4):
-        step()
-    return step
+    assert probe_after(1, False) == probe_after(2, False) == probe_after(1, True)
 
 
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_decode_step_allocates_nothing_in_proportion_to_the_context():
-    step = decoding(16, 2**17)
+@pytest.mark.parametrize(("windows", "blocks_each"), [((None, 8), 4), ((None,), 0)])
+def test_eviction_does_not_scan_the_leases(windows, blocks_each):
+    def work_with(leases):
+        manager = BlockManager(leases * blocks_each or 20, 4, windows=windows)
+        for number in range(leases):
+            manager.retain(unique(number, 8))
+            serve(manager, unique(number, 8))
+        serve(manager, [4000] * 3)  # The first eviction empties a queue that each of those requests added to once.
+        return lines_run(lambda: serve(manager, [5000] * 8))
+
+    assert work_with(20) == work_with(500)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_decode_step_allocates_nothing_in_proportion_to_the_context(stages):
+    count, context = 16, 2**17
+    manager = BlockManager(stages * count * (context // 16 + 2), 16)
+    batches = [[manager.open(unique(n * stages + s, context + 1)) for n in range(count)] for s in range(stages)]
+
+    def decode(steps):
+        for batch in batches * steps:
+            with manager.plan(batch) as step:
+                step.append(np.zeros(count, np.int64))
+            manager.open([1]).close()
+
+    decode(4)
     tracemalloc.start()
-    for _ in range(8):
-        step()
+    decode(8)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 16 * 2**17 // 16 * 4 / 20
+    assert peak < count * context // 16 * 4 / 20
+    for batch in batches:
+        for seq in batch:
+            seq.close()
 
 
-@pytest.mark.parametrize("options", [{}, {"windows": (None, 8), "partial_hits": True}])
+@pytest.mark.parametrize("options", [{}, {"windows": (None, 8), "partial_hits": True}, {"windows": (1,)}])
 def test_memory_does_not_grow_with_the_tenants_served(options, monkeypatch):
     monkeypatch.setattr(history, "_GENERATION", 64)
     manager = BlockManager(200, 4, **options)

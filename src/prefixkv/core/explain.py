@@ -44,12 +44,12 @@ def explain(parts: Parts, content: Content) -> Explanation:
 
 def _find_reason(parts: Parts, content: Content, hit: Hit) -> _Finding:
     size, limit = parts.geometry.block_size, len(content.tokens) - 1
-    column, end, fetcher = hit.length // size, hit.matched * size, parts.planner.fetcher
+    column, end = hit.length // size, hit.matched * size
     if not parts.planner.use_cache:
         return "disabled", 0, "the prefix cache is disabled"
     if hit.length == (limit if parts.index.partial_hits else limit // size * size):
         return "complete", hit.length, "that is all that can be, since the end of a prompt is always computed"
-    if parts.pipeline.is_computing(content, column, size) or (fetcher and fetcher.is_loading(content, column)):
+    if _is_on_its_way(parts, content, column):
         return "in_flight", hit.length, f"the block at position {column * size} is still being computed or loaded"
     if hit.length < end:
         for span in content.spans:
@@ -66,6 +66,16 @@ def _find_reason(parts: Parts, content: Content, hit: Hit) -> _Finding:
     if continues and position:
         return "tokens", position, f"the tokens differ at position {position} from what is cached"
     return "never_seen", position, f"the tokens from position {position} on were never seen, or not lately"
+
+
+def _is_on_its_way(parts: Parts, content: Content, column: int) -> bool:
+    """Whether a running sequence, or a load, has this column still ahead of it."""
+    end = (column + 1) * parts.geometry.block_size
+    return any(
+        state.admitted and state.store and state.computed < end <= state.final
+        and state.scope == content.scope and state.agrees_until(content, end) == end
+        for state in parts.rows.states.values()
+    )  # fmt: skip
 
 
 def _divergence(run: Run | None, column: int, content: Content, size: int) -> tuple[int, int, bool]:

@@ -29,14 +29,14 @@ class Claims(dict[ClaimKey, list[SequenceState]]):
             if not self[key]:
                 del self[key]
 
-    def cover(self, content: Content, column: int, block_size: int) -> bool:
-        """Whether a sequence that will publish it is filling this column of `content`."""
+    def owner(self, content: Content, column: int, block_size: int) -> SequenceState | None:
+        """A sequence that is filling this column of `content`, and will publish it."""
         end = (column + 1) * block_size
-        return any(
-            state.store and state.planned > end - block_size and state.computed < end <= state.final
-            and state.agrees_until(content, end) == end
-            for state in self.get(_claim_key(content, column, block_size), ())
-        )  # fmt: skip
+        for state in self.get(_claim_key(content, column, block_size), ()):
+            is_filling = state.planned > end - block_size and state.computed < end <= state.final
+            if is_filling and state.store and state.agrees_until(content, end) == end:
+                return state
+        return None
 
 
 def _claim_key(content: Content, column: int, block_size: int) -> ClaimKey:
@@ -129,6 +129,3 @@ class Pipeline:
             else:
                 due.append(entry[1:])
         return due
-
-    def is_computing(self, content: Content, column: int, block_size: int) -> bool:
-        return any(flight.claims and flight.claims.cover(content, column, block_size) for flight in self.flights)

@@ -45,12 +45,14 @@ class Holdings:
             run, column = hit.run or index.root(state.scope), length // self._geometry.block_size
             if self._windows and hit.matched and (hit.matched < run.end or run.children):
                 # Requests branch off here. Even if the window is gone now, keep it once it is computed again.
-                anchor = index.pin(run, hit.matched)
-                anchor.anchor = True
-                state.tip = index.pin(anchor, column)
-                index.unpin(anchor, state)
+                branch = index.pin(run, hit.matched)
+                branch.anchor = True
+                state.tip = index.pin(branch, column)
+                index.unpin(branch, state)
             else:
                 state.tip = index.pin(run, column)
+            if state.tip.start:
+                index.compact(state.tip, 0)
             state.table = hit.table
         if state.admitted:
             self._let_go(state, old_table, old_tip)
@@ -165,6 +167,7 @@ class Holdings:
                 index.unpin(tip, state)
                 tip = state.tip
                 self._merge(state, tip, first, published)
+                index.compact(tip, first - 1)
                 if column == columns:
                     return
         entries = state.table[tip.end * geometry.groups : columns * geometry.groups]
@@ -177,7 +180,7 @@ class Holdings:
         if self.on_publish is not None and not end % self._geometry.block_size:
             self.on_publish(state, tip.end, entries)
         state.tip = self._index.append(tip, state, end, entries)
-        if state.tip is not tip and self._leases.incomplete:
+        if tip in self._leases.by_tip:
             self._leases.extend_over(tip, state.tip)
 
     def _are_unpublished(self, state: SequenceState, entries: Ints) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left, insort
+from collections import OrderedDict
 from typing import Protocol
 
 import numpy as np
@@ -33,6 +34,8 @@ class ShapeObserver(Protocol):
 
     def split(self, upper: Run, lower: Run) -> None: ...
 
+    def joined(self, upper: Run, lower: Run) -> None: ...
+
     def trimmed(self, run: Run) -> None: ...
 
 
@@ -45,6 +48,7 @@ class Index:
         self.roots: dict[bytes, Run] = {}
         self.roots_by_owner: dict[tuple[str, object], dict[Run, None]] = {}
         self.num_idle = 0
+        self.scraps: OrderedDict[Run, None] = OrderedDict()  # Idle stubs that are all there is of their prompt.
         self.observer: IndexObserver | None = None
         self.shape_observer: ShapeObserver | None = None
         self._tick = 0
@@ -117,9 +121,26 @@ class Index:
             run.idle = True
             self.num_idle += 1
             self.policy.add(run, request)
+            if self.partial_hits and run.offset + len(run.tokens) < self.geometry.block_size:
+                self.scraps[run] = None
             if parent.last_used < run.last_used:
                 parent.last_used = run.last_used
             run = parent
+
+    def anchor(self, run: Run, column: int) -> None:
+        """Mark `column`, on the pinned path to `run`, as a place where requests resume."""
+        if column:
+            anchor = self.pin(run, column)
+            anchor.anchor = True
+            self.unpin(anchor, None)
+
+    def compact(self, tip: Run, column: int) -> None:
+        """Join the runs on the pinned path to `tip`, from `column` on, that nothing keeps apart any more."""
+        path = list(tip.path_after(column))
+        for at in range(len(path) - 1, 0, -1):
+            upper = path[at]
+            if upper.pins == 1 and len(upper.children) == 1 and not upper.anchor:
+                self._join(upper, path[at - 1])
 
     def append(self, tip: Run, content: Content, end: int, entries: Ints) -> Run:
         """Publish `content` from the end of `tip` to position `end`, and move the caller's pin along.
@@ -191,6 +212,20 @@ class Index:
             self.shape_observer.split(upper, run)
         return upper
 
+    def _join(self, upper: Run, lower: Run) -> None:
+        """The reverse of `_split`. The long arrays of `upper` grow in place, and pass to `lower`."""
+        upper.tokens += lower.tokens
+        upper.blocks += lower.blocks
+        upper.hashes += lower.hashes
+        lower.tokens, lower.blocks, lower.hashes = upper.tokens, upper.blocks, upper.hashes
+        lower.spans = upper.spans + tuple(span for span in lower.spans if span.start >= lower.offset)
+        lower.start, lower.offset, lower.parent, lower.label = upper.start, upper.offset, upper.parent, upper.label
+        assert upper.parent is not None
+        upper.parent.children[upper.label] = lower
+        upper.children.clear()
+        if self.shape_observer is not None:
+            self.shape_observer.joined(upper, lower)
+
     def _link(self, parent: Run, child: Run, label: bytes) -> None:
         child.parent, child.label = parent, label
         parent.children[label] = child
@@ -212,6 +247,8 @@ class Index:
         run.idle = False
         self.num_idle -= 1
         self.policy.remove(run)
+        if self.scraps:
+            self.scraps.pop(run, None)
 
     def _drop_if_unused(self, root: Run) -> None:
         if root.pins or root.children:

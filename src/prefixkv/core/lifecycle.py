@@ -27,8 +27,9 @@ class Lifecycle:
         self.pipeline = pipeline
         self._holdings = holdings
         self.counters = counters
-        self.endings = 0  # Counts closed states, so that holders of a `Batch` can tell that it is still good.
-        self.abandoned: deque[SequenceState] = deque()  # Filled by the garbage collector, on any thread.
+        # What the host dropped without ending it. The garbage collector fills these, on any thread.
+        self.abandoned: deque[SequenceState] = deque()
+        self.abandoned_steps: deque[Flight] = deque()
 
     # Steps
 
@@ -64,6 +65,10 @@ class Lifecycle:
         while flight.outcome == "open":
             self._undo(self.pipeline.flights.pop())
         self._release_deferred()
+
+    def abort_abandoned(self) -> None:
+        while self.abandoned_steps:
+            self.abort(self.abandoned_steps.popleft())
 
     def _count_admission(self, state: SequenceState, length: int) -> None:
         ticket, counters = state.ticket, self.counters
@@ -166,6 +171,8 @@ class Lifecycle:
             return state
         successor = self._twin(state, fork=False)
         state.ticket.preempted = True
+        # The cap is there to get logits for these tokens, and the host has had them.
+        state.ticket.max_cached = max(state.ticket.max_cached, state.computed)
         self.counters.preemptions += 1
         self._end(state)
         return successor
@@ -184,7 +191,7 @@ class Lifecycle:
 
     def _end(self, state: SequenceState) -> None:
         state.closed = True
-        self.endings += 1
+        self._rows.forget_batches_with(state)
         if not self.pipeline.defer(state, None):
             self.retire(state)
 

@@ -10,20 +10,19 @@ from numbers import Real
 from typing import Any
 
 from prefixkv.core import invalidation
-from prefixkv.core.admission import quote
+from prefixkv.core.admission import quote_prompt
 from prefixkv.core.audit import audit
 from prefixkv.core.checks import MAX_INT32, check_int, check_type, describe
-from prefixkv.core.content import Content
 from prefixkv.core.events import Events
 from prefixkv.core.eviction.choice import choose_policy
 from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.eviction.policy import EvictionPolicy
 from prefixkv.core.explain import Explanation, explain
-from prefixkv.core.geometry import Geometry, Range
+from prefixkv.core.geometry import Geometry
 from prefixkv.core.hashing import chain, root_hash
 from prefixkv.core.index import IndexObserver
 from prefixkv.core.parts import Parts
-from prefixkv.core.prompt import Prompt, content_of
+from prefixkv.core.prompt import Adapter, Media, Prompt, check_salt, content_of, read_name
 from prefixkv.core.run import Run
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.state import NEVER, Batch, SequenceState, Ticket
@@ -91,7 +90,6 @@ class BlockManager:
         self._transfers: Transfers | None = None
         self._events: Events | None = None
         self._owner = threading.get_ident()
-        self._batch, self._batch_endings = Batch([]), 0
 
     @property
     def num_blocks(self) -> int:
@@ -123,7 +121,7 @@ class BlockManager:
         cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, NEVER)
         if type(store) is not bool:
             check_type("store", store, bool)
-        parts.scheduler.check_capacity(len(content.tokens), _atomic_ranges(content))
+        parts.scheduler.check_capacity(len(content.tokens), content.atomic_ranges())
         state = SequenceState(parts.rows, content, Ticket(len(content.tokens), cap), store and parts.planner.use_cache)
         parts.counters.open_sequences += 1
         return Sequence(self._lifecycle, state)
@@ -147,7 +145,8 @@ class BlockManager:
         budget = NEVER if max_tokens is None else check_int("max_tokens", max_tokens, 1, NEVER)
         caps = None if counts is None else _read_counts(counts, passed)
         self._owner = threading.get_ident()
-        if self._lifecycle.abandoned:
+        if self._lifecycle.abandoned or self._lifecycle.abandoned_steps:
+            self._lifecycle.abort_abandoned()
             self._lifecycle.close_abandoned()
         try:
             outcome = self._parts.scheduler.plan(batch, budget, caps)
@@ -160,10 +159,8 @@ class BlockManager:
 
     def probe(self, prompt: Prompt | TokensLike) -> Probe:
         """What `prompt` would reuse and need now. Changes nothing, and reveals nothing across salts."""
-        content, allocator = content_of(prompt), self._parts.allocator
-        self._lifecycle.close_abandoned()
-        available = allocator.num_blocks - allocator.num_held
-        offer = quote(self._parts.index, content, len(content.tokens) - 1, _atomic_ranges(content), available)
+        content, available = content_of(prompt), self._parts.allocator.num_available
+        offer = quote_prompt(self._parts.index, content)
         return Probe(offer.hit.length, offer.at_once if offer.at_once <= available else offer.peak)
 
     def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
@@ -196,9 +193,12 @@ class BlockManager:
         """
         if adapter is None and salt is None and media is None:
             raise InvalidValueError("invalidate needs an adapter, a salt or a media digest; clear() drops everything")
-        for name, value, other in (("adapter", adapter, int), ("salt", salt, bytes), ("media", media, bytes)):
-            if value is not None:
-                check_type(name, value, str, other)
+        if isinstance(adapter, Adapter) or isinstance(media, Media):
+            raise InvalidTypeError("invalidate takes an adapter's .name and a media span's .digest")
+        if media is not None:
+            check_type("media", media, bytes, str)
+        adapter = None if adapter is None else read_name("adapter", adapter, str)
+        check_salt(salt)
         invalidation.invalidate(self._parts, adapter, salt, media)
         if self._transfers is not None:
             self._transfers._invalidate(adapter, salt, media)
@@ -249,11 +249,10 @@ class BlockManager:
         parts = self._parts
         if threading.get_ident() == self._owner:
             self._lifecycle.close_abandoned()
-            parts.leases.expire()
         total, free = self.num_blocks, parts.allocator.num_free
         held = min(parts.allocator.num_held, total - free)  # Another thread may read between two updates.
         blocks = {"num_blocks": total, "free_blocks": free, "held_blocks": held, "cached_blocks": total - free - held}
-        return Stats(**blocks, leases=len(parts.leases.ranked), **asdict(parts.counters))
+        return Stats(**blocks, leases=parts.leases.count_active(), **asdict(parts.counters))
 
     def check(self) -> None:
         """Raise `InvariantError` if the bookkeeping is inconsistent. It scans the pool, so it is for tests."""
@@ -283,8 +282,9 @@ class BlockManager:
         except AttributeError:
             stranger = next(item for item in passed if not isinstance(item, Sequence))
             raise InvalidTypeError(f"plan takes sequences from open(), not {describe(stranger)}") from None
-        if self._batch_endings != self._lifecycle.endings or states != self._batch.states:
-            rows = self._parts.rows
+        rows = self._parts.rows
+        batch = rows.known_batch(states)
+        if batch is None:
             for place, state in enumerate(states):
                 if getattr(state, "rows", None) is not rows:
                     raise InvalidValueError(f"sequence {place} belongs to another manager")
@@ -294,8 +294,8 @@ class BlockManager:
             if len(batch.places) < len(states):
                 place = next(batch.places[s] for place, s in enumerate(states) if batch.places[s] != place)
                 raise InvalidValueError(f"sequence {place} is repeated: pass each sequence once")
-            self._batch, self._batch_endings = batch, self._lifecycle.endings
-        return passed, self._batch
+            rows.remember(batch)
+        return passed, batch
 
 
 class _Both:
@@ -309,10 +309,6 @@ class _Both:
     def removed(self, run: Run, column: int, entries: Ints) -> None:
         for observer in self._observers:
             observer.removed(run, column, entries)
-
-
-def _atomic_ranges(content: Content) -> list[Range]:
-    return [(span.start, span.end) for span in content.spans if span.atomic] if content.spans else []
 
 
 def _read_windows(windows: Iterable[int | None]) -> tuple[int | None, ...]:

@@ -34,8 +34,10 @@ def find_hit(index: Index, content: Content, limit: int, partial: bool) -> Hit:
     run, matched, table = index.walk(root, content, limit // geometry.block_size)
     length = 0
     if partial:
-        length, entries = _into_next_column(index, run, matched, content, limit)
-        table += entries
+        end, candidate = closest_continuation(index, run, matched, content, limit)
+        if candidate is not None:
+            at = (matched - candidate.start) * geometry.groups
+            length, table = end, table + candidate.blocks[at : at + geometry.groups]
     if not length or not _can_resume(geometry, content, table, length):
         length = resume_column(geometry, content, table, matched) * geometry.block_size
         del table[length // geometry.block_size * geometry.groups :]
@@ -80,15 +82,14 @@ def _outside_atomic(content: Content, position: int) -> int:
     return position
 
 
-def _into_next_column(index: Index, run: Run, column: int, content: Content, limit: int) -> tuple[int, Ints]:
-    """How far the best published version of `column` agrees with `content`, and its blocks; 0 if none does."""
-    size, groups = index.geometry.block_size, index.geometry.groups
+def closest_continuation(index: Index, run: Run, column: int, content: Content, limit: int) -> tuple[int, Run | None]:
+    """The published version of `column` that agrees longest with `content`, and up to where; `None` if none does."""
+    size = index.geometry.block_size
     start = column * size
     candidates = [run] if column < run.end else index.nearest_children(run, content.key(start, start + size))
-    best, entries = 0, array("i")
+    best: tuple[int, Run | None] = start, None
     for candidate in candidates:
         end = _outside_atomic(content, candidate.agrees_until(content, min(limit, start + size - 1)))
-        if end > max(start, best):
-            at = (column - candidate.start) * groups
-            best, entries = end, candidate.blocks[at : at + groups]
-    return best, entries
+        if end > best[0]:
+            best = end, candidate
+    return best

@@ -128,7 +128,13 @@ class Plan:
     def _admit(self, place: int, state: SequenceState, cap: int, whole: list[Range]) -> None:
         planner, spare = self._planner, self._available - self._reserved
         offer = quote(planner.index, state, state.hit_limit if planner.use_cache else 0, whole, spare)
-        if planner.use_cache and self._next_column_is_in_flight(state, offer.hit.length):
+        if owner := self._owner_of_next_column(state, offer.hit.length):
+            self.waiting.append(place)
+            # It keeps its place in the queue, for the blocks that the two will not share.
+            shared = owner.agrees_until(state, state.hit_limit) // self._geometry.block_size
+            own = (self._geometry.columns(len(state.tokens)) - shared) * self._geometry.groups
+            self._reserved += min(own, offer.peak)
+        elif planner.fetcher is not None and self._is_loading(planner.fetcher, state, offer.hit):
             self.waiting.append(place)
         elif offer.peak > spare:
             self._starve(place)
@@ -138,23 +144,8 @@ class Plan:
             self.admitted[state] = len(state.tokens)
 
     def _continue(self, place: int, state: SequenceState, start: int, cap: int, whole: list[Range]) -> None:
-        planner, size, tip = self._planner, self._geometry.block_size, state.tip
-        column = start // size
-        if (
-            tip is not None and tip.end == column and state.hit_limit >= (column + 1) * size
-            and not planner.pipeline.containing(state)
-        ):  # fmt: skip
-            # Since its last chunk, others may have computed the next one, or begun to.
-            offer = None
-            if tip.children and state.key(column * size, (column + 1) * size) in tip.children:
-                offer = quote(planner.index, state, state.hit_limit, whole, self._available)
-                offer = offer if offer.hit.length > start and offer.peak <= self._available else None
-            if self._next_column_is_in_flight(state, offer.hit.length if offer else start):
-                self.waiting.append(place)
-                return
-            if offer is not None:
-                self._start_from(place, state, offer, cap, whole, self._available)
-                return
+        if self._could_hit_more(state, start) and self._skips_or_waits(place, state, start, cap, whole):
+            return
         end = self._chunk_end(state, start, cap, whole)
         if end > start:
             must_copy = self._tail_is_shared(state, start)
@@ -163,6 +154,25 @@ class Plan:
                 self._grant(place, state, start, end, must_copy)
             else:
                 self._starve(place)
+
+    def _could_hit_more(self, state: SequenceState, start: int) -> bool:
+        """Whether it is between two chunks of a prefill, with all that it has computed published."""
+        column, size = start // self._geometry.block_size, self._geometry.block_size
+        is_published = state.tip is not None and state.tip.end == column
+        return is_published and state.hit_limit >= (column + 1) * size and not self._planner.pipeline.containing(state)
+
+    def _skips_or_waits(self, place: int, state: SequenceState, start: int, cap: int, whole: list[Range]) -> bool:
+        """Since its last chunk, others may have computed the next one, or begun to."""
+        size, tip, offer = self._geometry.block_size, state.tip, None
+        if tip is not None and tip.children and state.key(tip.end * size, (tip.end + 1) * size) in tip.children:
+            offer = quote(self._planner.index, state, state.hit_limit, whole, self._available)
+            offer = offer if offer.hit.length > start and offer.peak <= self._available else None
+        if self._owner_of_next_column(state, offer.hit.length if offer else start):
+            self.waiting.append(place)
+            return True
+        if offer is not None:
+            self._start_from(place, state, offer, cap, whole, self._available)
+        return offer is not None
 
     def _start_from(
         self, place: int, state: SequenceState, offer: Quote, cap: int, whole: list[Range], spare: int
@@ -189,16 +199,18 @@ class Plan:
         self._available -= allocator.num_held - held
         return waits
 
-    def _next_column_is_in_flight(self, state: SequenceState, position: int) -> bool:
-        planner, size = self._planner, self._geometry.block_size
-        column = position // size
-        if (column + 1) * size > state.hit_limit:
-            return False
-        return bool(
-            (self.claims and self.claims.cover(state, column, size))
-            or (planner.pipeline.flights and planner.pipeline.is_computing(state, column, size))
-            or (planner.fetcher is not None and planner.fetcher.is_loading(state, column))
-        )
+    def _owner_of_next_column(self, state: SequenceState, position: int) -> SequenceState | None:
+        """The sequence, in this step or an open one, that computes what `state` could hit next."""
+        flights, size = self._planner.pipeline.flights, self._geometry.block_size
+        if (self.claims or flights) and (position // size + 1) * size <= state.hit_limit:
+            for claims in (self.claims, *(flight.claims for flight in flights)):
+                if claims and (owner := claims.owner(state, position // size, size)):
+                    return owner
+        return None
+
+    def _is_loading(self, fetcher: Fetcher, state: SequenceState, hit: Hit) -> bool:
+        column = hit.length // self._geometry.block_size
+        return (column + 1) * self._geometry.block_size <= state.hit_limit and fetcher.is_loading(state, column)
 
     def _chunk_end(self, state: SequenceState, start: int, cap: int, whole: list[Range]) -> int:
         end = min(len(state.tokens), start + cap)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +28,8 @@ class Adapter:
     version: str | bytes | int
 
     def __post_init__(self) -> None:
-        check_type("an adapter's name", self.name, str, int)
-        check_type("an adapter's version", self.version, str, bytes, int)
+        object.__setattr__(self, "name", read_name("an adapter's name", self.name, str))
+        object.__setattr__(self, "version", read_name("an adapter's version", self.version, str, bytes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,9 +127,21 @@ def content_of(prompt: Prompt | TokensLike) -> Content:
     return (prompt if isinstance(prompt, Prompt) else Prompt(prompt))._content
 
 
+def read_name(what: str, name: Any, *types: type) -> Any:
+    """`name` if it is an int or one of `types`. A numpy int becomes a plain one."""
+    if isinstance(name, np.integer):
+        return int(name)
+    check_type(what, name, *types, int)
+    return name
+
+
+def check_salt(salt: object) -> None:
+    if salt is not None and not isinstance(salt, (str, bytes)):
+        raise InvalidTypeError(f"salt must be str or bytes, not {type(salt).__name__}")  # Its value is a secret.
+
+
 def _read_scope(adapter: Adapter | None, salt: str | bytes | None) -> Scope:
-    if salt is not None:
-        check_type("salt", salt, str, bytes)
+    check_salt(salt)
     if adapter is None:
         return Scope.of(None, None, salt)
     if not isinstance(adapter, Adapter):

@@ -40,7 +40,6 @@ class Scheduler:
         self._always_fits = self._num_blocks // geometry.groups * geometry.block_size
         self._tables = tables
         self._counters = counters
-        self._last_running = Batch([])
 
     def check_capacity(self, length: int, whole: list[tuple[int, int]], state: SequenceState | None = None) -> None:
         """Raise if a sequence could not run even in an empty pool."""
@@ -79,10 +78,10 @@ class Scheduler:
             runs = ends > starts
             running = runs.tolist()
             states = list(compress(batch.states, runs.tolist()))
-            if states != self._last_running.states:
-                self._last_running = Batch(states)
+            rows = self._planner.rows
+            batch = rows.known_batch(states) or rows.remember(Batch(states))
             chunks = (runs.cumsum()[chunks] - 1).tolist() if chunks else []
-            batch, starts, ends, lengths = self._last_running, starts[runs], ends[runs], lengths[runs]
+            starts, ends, lengths = starts[runs], ends[runs], lengths[runs]
         flight = Flight(batch, starts, ends)
         if not batch.states:
             return Outcome(flight, self._empty_layout(), running, None, plan.starved, plan.waiting)

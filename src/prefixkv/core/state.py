@@ -27,6 +27,7 @@ from prefixkv.core.tokens import Ints
 
 NEVER = 2**62
 NO_ROOM = -1
+MAX_BATCHES = 16
 
 
 class Rows:
@@ -40,6 +41,7 @@ class Rows:
     def __init__(self) -> None:
         self.states: dict[int, SequenceState] = {}
         self._spare: list[int] = []
+        self._batches: list[Batch] = []  # The latest first. Several, because pipeline stages take turns.
         self._bind(np.zeros((6, 64), np.int64))
 
     def add(self, state: SequenceState) -> int:
@@ -54,6 +56,27 @@ class Rows:
     def remove(self, row: int) -> None:
         del self.states[row]
         self._spare.append(row)
+
+    def known_batch(self, states: list[SequenceState]) -> Batch | None:
+        """A recent batch of just these states. None of them has been closed since."""
+        for at, batch in enumerate(self._batches):
+            if batch.states == states:
+                if at:
+                    self._batches.insert(0, self._batches.pop(at))
+                return batch
+        return None
+
+    def remember(self, batch: Batch) -> Batch:
+        self._batches.insert(0, batch)
+        if len(self._batches) > MAX_BATCHES:
+            self._batches.pop().is_current = False
+        return batch
+
+    def forget_batches_with(self, state: SequenceState) -> None:
+        for batch in self._batches[:]:
+            if state in batch.places:
+                batch.is_current = False
+                self._batches.remove(batch)
 
     def _bind(self, fields: Any) -> None:
         self._all = fields
@@ -191,12 +214,13 @@ class SequenceState(Content):
 class Batch:
     """A list of sequences with what vector operations over it need. Reused while the list stays the same."""
 
-    __slots__ = ("_places", "rows", "states", "tokens")
+    __slots__ = ("_places", "is_current", "rows", "states", "tokens")
 
     def __init__(self, states: list[SequenceState]) -> None:
         self.states = states
         self.rows = np.array([state.row for state in states], np.intp)
         self.tokens = [state.tokens for state in states]
+        self.is_current = True  # False once it is no longer remembered, or one of its sequences has ended.
         self._places: dict[SequenceState, int] | None = None
 
     @property

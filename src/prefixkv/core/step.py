@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from array import array
 from itertools import compress
 from types import TracebackType
@@ -22,10 +23,11 @@ class Step:
     """What `BlockManager.plan` decided, for S sequences and T tokens. The arrays are those of its `layout`.
 
     Leaving a `with` commits it, and an exception aborts it. The host runs `copies`, and then in each layer writes
-    all of the step's K and V before it attends.
+    all of the step's K and V before it attends. If it is dropped while open, it raises a `ResourceWarning`, and the
+    next `plan` or commit aborts it.
     """
 
-    __slots__ = ("_appended", "_endings", "_flight", "_lifecycle", "layout", "ready", "sequences", "starved", "waiting")
+    __slots__ = ("_appended", "_flight", "_lifecycle", "layout", "ready", "sequences", "starved", "waiting")
 
     sequences: list[Sequence]
     """Those that run, in the order in which they were passed."""
@@ -41,7 +43,6 @@ class Step:
     def __init__(self, lifecycle: Lifecycle, passed: list[Sequence], outcome: Outcome) -> None:
         self._flight, self.layout, running, ready, starved, waiting = outcome
         self._lifecycle = lifecycle
-        self._endings = lifecycle.endings
         self._appended = False
         self.sequences = passed if running is None else list(compress(passed, running))
         self.ready = self.sequences[:] if ready is None else list(compress(self.sequences, ready))
@@ -91,7 +92,7 @@ class Step:
         return self.layout.csr(group)
 
     def append(self, tokens: TokensLike) -> None:
-        """Add one token to each of `ready`. The tokens of sequences that were closed since are ignored.
+        """Add one token to each of `ready`. Those closed since are skipped, and their tokens may be left out.
 
         Raises `InvalidValueError` for the wrong number of tokens, and `StateError` the second time.
         """
@@ -99,14 +100,14 @@ class Step:
         self._check_open("append to")
         if self._appended:
             raise StateError("step.append was called already: add further tokens with Sequence.append")
-        ids = read_one_or_more(tokens)
-        if len(ids) != len(ready):
-            raise InvalidValueError(f"step.append needs a token for each of {len(ready)} in step.ready, not {len(ids)}")
-        batch = flight.batch
-        if self._endings != self._lifecycle.endings or len(ready) != len(batch.states):
+        ids, batch = read_one_or_more(tokens), flight.batch
+        if not batch.is_current or not len(ids) == len(ready) == len(batch.states):
             is_open = [not sequence._state.closed for sequence in ready]
             batch = Batch([sequence._state for sequence in compress(ready, is_open)])
-            ids = array("i", compress(ids, is_open))
+            if len(ids) == len(ready):
+                ids = array("i", compress(ids, is_open))
+            elif len(ids) != len(batch.states):
+                raise InvalidValueError(f"step.append needs a token for each of {len(ready)} ready, not {len(ids)}")
         self._appended = True
         self._lifecycle.append_sampled(flight, batch, ids)
 
@@ -116,6 +117,8 @@ class Step:
         Raises `StateError` if the step has ended, or an earlier one is still open.
         """
         flight, lifecycle = self._flight, self._lifecycle
+        if lifecycle.abandoned_steps:
+            lifecycle.abort_abandoned()
         self._check_open("commit")
         if not flight.batch.states:
             flight.outcome = "committed"
@@ -147,6 +150,14 @@ class Step:
                 self.commit()
             else:
                 self.abort()
+
+    def __del__(self) -> None:
+        if self._flight.outcome == "open" and self._flight.batch.states:
+            self._lifecycle.abandoned_steps.append(self._flight)
+            warnings.warn("a step was dropped without commit() or abort(), and will be aborted", ResourceWarning, 2)
+
+    def __reduce__(self) -> str:
+        raise StateError("a Step belongs to its manager and cannot be copied or pickled: send its layout")
 
     def __repr__(self) -> str:
         work = f"{len(self.sequences)} sequences, {len(self.token_ids)} tokens"

@@ -17,7 +17,8 @@ Edit = tuple[SequenceState, int, int]
 _COPY_BYTES = 2**18  # A step gets its own copy of an array up to this size. A larger one is lent, read-only.
 _EXACT_WIDTH = 256  # Wider arrays grow in strides, because each new width means a rebuild.
 _STRIDE = 64
-_MAX_MIRRORS = 4
+_MAX_MIRRORS = 4  # Of one batch: while a step still uses one, the next step needs another.
+_MAX_BEHIND = 4096
 _FEW = 24  # Up to here a Python loop beats the fixed cost of numpy.
 
 
@@ -71,45 +72,52 @@ class _Mirror:
 
 
 class BlockTables:
-    """While the batch stays the same, the last array is patched and not rebuilt."""
+    """When a recent batch comes again, its array is patched and not rebuilt."""
 
     def __init__(self, geometry: Geometry) -> None:
         self._geometry = geometry
         self.edits: list[Edit] = []
-        self._batch: Batch | None = None
-        self._mirrors: list[_Mirror] = []
+        self._mirrors: dict[Batch, list[_Mirror]] = {}
 
     def snapshot(self, batch: Batch, longest: int) -> NDArray[np.int32]:
         """The int32 tables `[groups, sequences, width]` of `batch`, whose longest has `longest` tokens."""
         geometry = self._geometry
         width = geometry.columns(longest)
-        if len(batch.states) == 1 and geometry.groups == 1 and not geometry.windowed and width * 4 <= _COPY_BYTES:
-            self._batch = None
+        if self.edits:
+            if self._mirrors:
+                self._hand_out_edits()
             self.edits.clear()
+        if len(batch.states) == 1 and geometry.groups == 1 and not geometry.windowed and width * 4 <= _COPY_BYTES:
             return np.ndarray((1, 1, width), np.int32, batch.states[0].table[:])
         if width > _EXACT_WIDTH:
             width += -width % _STRIDE
-        if batch is not self._batch or width != self._mirrors[0].shape[2]:
-            self._batch, self._mirrors = batch, []
-        for mirror in self._mirrors:
-            mirror.behind += self.edits
-        self.edits.clear()
-        mirror = self._unlent_mirror() or _Mirror(batch, geometry.groups, width)
-        self._mirrors = [*self._mirrors[1 - _MAX_MIRRORS :], mirror]
-        tables = mirror.array()
+        tables = self._fresh_mirror(batch, width).array()
         if tables.nbytes <= _COPY_BYTES:
             return tables.copy()
         tables.flags.writeable = False
         return tables
 
-    def _unlent_mirror(self) -> _Mirror | None:
-        """Take the one that was used longest ago, so that none falls ever further behind."""
-        for at, mirror in enumerate(self._mirrors):
+    def _hand_out_edits(self) -> None:
+        for batch, mirrors in list(self._mirrors.items()):
+            for mirror in mirrors:
+                mirror.behind += self.edits
+            mirrors[:] = [mirror for mirror in mirrors if len(mirror.behind) < _MAX_BEHIND]
+            if not mirrors or not batch.is_current:
+                del self._mirrors[batch]
+
+    def _fresh_mirror(self, batch: Batch, width: int) -> _Mirror:
+        """Take the free one that was used longest ago, so that none falls ever further behind."""
+        mirrors = self._mirrors.get(batch)
+        if not mirrors or mirrors[0].shape[2] != width:
+            self._mirrors = {other: kept for other, kept in self._mirrors.items() if other.is_current}
+            mirrors = self._mirrors[batch] = []
+        for mirror in mirrors:
             if not mirror.is_lent():
-                if mirror.behind:
-                    mirror.catch_up()
-                return self._mirrors.pop(at)
-            if len(mirror.behind) > mirror.shape[1] * _STRIDE:
-                del self._mirrors[at]
-                return self._unlent_mirror()
-        return None
+                mirrors.remove(mirror)
+                mirror.catch_up()
+                break
+        else:
+            mirror = _Mirror(batch, self._geometry.groups, width)
+            del mirrors[: 1 - _MAX_MIRRORS]
+        mirrors.append(mirror)
+        return mirror

@@ -319,4 +319,4 @@ class _Fetcher:
 
     def is_loading(self, content: Content, column: int) -> bool:
         claims = self._transfers._claims
-        return bool(claims) and claims.cover(content, column, self._transfers._parts.geometry.block_size)
+        return bool(claims) and bool(claims.owner(content, column, self._transfers._parts.geometry.block_size))

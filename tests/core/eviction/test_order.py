@@ -115,3 +115,44 @@ def test_a_faulty_policy_is_logged_once_and_replaced_by_lru(victim, caplog):
     with caplog.at_level(logging.ERROR, "prefixkv"), start(manager, ids(31, 42)), start(manager, [50]):
         assert cached(manager, A, B) == [0, 8]
     assert len(caplog.records) == 1
+
+
+def test_unfilled_blocks_of_tiny_prompts_do_not_push_out_real_entries():
+    manager = make(4, partial_hits=True)
+    warm(manager, A)
+    for token in range(100):
+        warm(manager, [100 + token] * 3)
+    assert cached(manager, A, [199] * 3) == [8, 2]
+
+
+def test_a_lease_keeps_a_prompt_that_ends_on_a_block_boundary_hittable():
+    manager = make(12, windows=(8,))
+    warm(manager, [50] * 8)
+    warm(manager, ids(1, 16))
+    manager.retain(ids(1, 16))
+    press(manager, 9)
+    assert cached(manager, ids(1, 16), ids(1, 17), [50] * 9) == [12, 16, 0]
+
+
+def test_a_lease_covers_the_block_of_a_partial_hit():
+    manager = make(8, partial_hits=True)
+    manager.retain(ids(1, 7))
+    warm(manager, [*ids(1, 7), 50, 50, 50])
+    warm(manager, B)
+    press(manager, 6)
+    assert cached(manager, [*ids(1, 7), 60], B) == [7, 0]
+
+
+def test_reading_statistics_changes_no_decision():
+    def blocks_given(look):
+        now = [0]
+        manager = make(4, clock=lambda: now[0])
+        warm(manager, ids(1, 4))
+        manager.retain(ids(1, 4), ttl=1)
+        now[0] = 2
+        assert not look or manager.stats().leases == 0
+        warm(manager, ids(1, 8))
+        with manager.open([9] * 16) as seq, manager.plan([seq]) as step:
+            return step.block_tables().tolist()
+
+    assert blocks_given(look=True) == blocks_given(look=False)

@@ -21,6 +21,7 @@ class Truth:
     media: list
     store: bool
     max_cached: object
+    most_computed: int = 0
     unknown: list = field(default_factory=list)
     prints: list = field(default_factory=list)
     epochs: Counter = field(default_factory=Counter)

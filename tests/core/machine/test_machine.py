@@ -55,7 +55,7 @@ PLANTED_BUGS = {
     "a hit where the window is gone": ("matching._can_resume", lambda *args: True),
     "a lent table patched": ("tables._Mirror.is_lent", lambda self: False),
     "a merged duplicate leaked": ("holdings.Holdings.release_when_unused", lambda *args: None),
-    "waiting on nothing": ("planner.Plan._next_column_is_in_flight", lambda *args: True),
+    "waiting on nothing": ("planner.Plan._owner_of_next_column", lambda self, state, position: state),
     "invalidation ignored": ("invalidation.invalidate", lambda *args: None),
 }
 

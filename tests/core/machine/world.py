@@ -118,7 +118,7 @@ class World:
         truth = self.draw_truth(rng)
         prompt, before = self.prompt_of(truth), self.manager.stats()
         cached = self.manager.probe(prompt).num_cached
-        assert self.manager.explain(prompt).num_cached - cached in range(self.size)
+        assert self.manager.explain(prompt).num_cached == cached
         assert self.manager.stats() == before and cached < len(prompt)
         if not before.evicted_blocks and not any(self.windows) and not any(span.atomic for span in truth.media):
             truth.restart(self.epochs)
@@ -155,7 +155,8 @@ class World:
                 assert (seq._state.admitted, seq.num_pending, seq.num_blocks) == before[seq]
             elif not before[seq][0]:
                 self.live[seq].restart(self.epochs)
-                assert self.live[seq].max_cached is None or seq._state.hit <= self.live[seq].max_cached
+                cap = self.live[seq].max_cached
+                assert cap is None or seq._state.hit <= max(cap, self.live[seq].most_computed)
         if not in_flight and any(before[seq][1] and caps[seq] != 0 for seq in sequences):
             is_fetching = step.waiting and self.transfers and self.transfers.pending
             assert step.sequences or step.starved or is_fetching, "nothing progressed"
@@ -204,6 +205,7 @@ class World:
             self.run(self.steps[0])
             self.steps.pop(0).step.commit()
             for seq, truth in self.live.items():
+                truth.most_computed = max(truth.most_computed, seq.num_computed)
                 if truth.store and self.caches:
                     end = min([seq.num_computed, *truth.unknown])
                     self.must_hit.update(truth.prints[self.size - 1 : end : self.size])

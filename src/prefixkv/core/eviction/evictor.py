@@ -1,4 +1,4 @@
-"""Makes room, in this order: free blocks, passed window blocks, the policy's choice, and leases."""
+"""Makes room, in this order: free blocks, scraps, passed window blocks, the policy's choice, and leases."""
 
 from __future__ import annotations
 
@@ -9,16 +9,18 @@ from prefixkv.core.eviction.leases import Lease, Leases
 from prefixkv.core.eviction.windows import WindowBlocks
 from prefixkv.core.index import Index
 from prefixkv.core.run import Run
+from prefixkv.core.state import Rows
 from prefixkv.core.stats import Counters
 from prefixkv.core.tokens import Ints
 from prefixkv.errors import InvariantError
 
 
 class Evictor:
-    def __init__(self, index: Index, leases: Leases, counters: Counters) -> None:
+    def __init__(self, index: Index, leases: Leases, rows: Rows, counters: Counters) -> None:
         self._index = index
         self._allocator = index.allocator
         self._leases = leases
+        self._rows = rows
         self._counters = counters
         self.windows = WindowBlocks(index) if index.geometry.windowed else None
         self.history = History(index.geometry.block_size)
@@ -42,11 +44,10 @@ class Evictor:
         index, windows = self._index, self.windows
         suspended: list[Lease] = []
         while (short := count - self._allocator.num_free) > 0:
-            evicted = windows.evict_passed(short) if windows else 0
-            if not evicted and index.num_idle:
-                evicted = self._trim_victim(short)
-            elif not evicted:
-                evicted = self._last_resort(short, suspended)
+            if index.scraps:
+                evicted = index.trim(next(iter(index.scraps)), 0)
+            elif not (evicted := windows.evict_passed(short) if windows else 0):
+                evicted = self._trim_victim(short) if index.num_idle else self._last_resort(short, suspended)
             self._counters.evicted_blocks += evicted
         for lease in suspended:
             self._leases.resume(lease)
@@ -63,8 +64,10 @@ class Evictor:
 
     def _last_resort(self, short: int, suspended: list[Lease]) -> int:
         """Every run is pinned. Take unheld window blocks from them, or make a lease let go."""
-        lease = self._leases.first_to_go()
-        evicted = self.windows.evict_unheld(short, self._leases.tips() if lease else []) if self.windows else 0
+        lease, evicted = self._leases.first_to_go(), 0
+        if self.windows:
+            tips = [state.tip for state in self._rows.states.values() if state.tip is not None]
+            evicted = self.windows.evict_unheld(short, tips, self._leases.by_tip if lease else ())
         if not evicted:
             if lease is None:
                 raise InvariantError("blocks that nothing holds could not be evicted")

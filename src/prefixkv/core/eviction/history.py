@@ -6,6 +6,7 @@ from typing import Literal
 
 from prefixkv.core.content import Content
 from prefixkv.core.hashing import hash_block
+from prefixkv.core.run import Run
 
 Cause = Literal["evicted", "invalidated"]
 
@@ -18,16 +19,18 @@ class History:
         self._recent: dict[int, Cause] = {}
         self._older: dict[int, Cause] = {}
 
-    def record(self, content: Content, column: int, cause: Cause) -> None:
+    def record(self, run: Run, column: int, cause: Cause) -> None:
         """One entry for each cut, not for each block: a later match stops at the first block that went."""
         if len(self._recent) == _GENERATION:
             self._older, self._recent = self._recent, {}
-        self._recent[self._name(content, column)] = cause
+        self._recent[self._name(run if column > run.start else run.parent or run, run, column)] = cause
 
     def recall(self, content: Content, column: int) -> Cause | None:
-        name = self._name(content, column)
+        name = self._name(content, content, column)
         return self._recent.get(name) or self._older.get(name)
 
-    def _name(self, content: Content, column: int) -> int:
-        start = column * self._block_size
-        return hash_block(content.scope.key + content.key(start, start + self._block_size), column)
+    def _name(self, before: Content, after: Content, column: int) -> int:
+        """The blocks on both sides of the cut. Hashing all that precedes it would slow eviction down."""
+        size = self._block_size
+        cut = column * size
+        return hash_block(after.scope.key + before.key(max(0, cut - size), cut) + after.key(cut, cut + size), column)

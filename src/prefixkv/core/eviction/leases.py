@@ -10,9 +10,11 @@ from operator import attrgetter
 
 from prefixkv.core.content import Content
 from prefixkv.core.index import Index
+from prefixkv.core.matching import closest_continuation
 from prefixkv.core.run import Run
 
 _RANK = attrgetter("_rank")
+_ANY_CHILD = b"*"  # No label is this short.
 
 
 class Lease:
@@ -58,8 +60,9 @@ class Leases:
     def __init__(self, index: Index, clock: Callable[[], float]) -> None:
         self._index = index
         self.clock = clock
-        self.ranked: list[Lease] = []  # First to go first: by priority, then by age.
-        self.incomplete: dict[tuple[Run, bytes], dict[Lease, None]] = {}
+        self.all: dict[Lease, None] = {}
+        self.by_tip: dict[Run, dict[bytes, dict[Lease, None]]] = {}  # And then by the child that each lacks.
+        self._ranked: list[Lease] = []  # Those that pin any block, first to go first: by priority, then by age.
         self._deadlines: list[tuple[float, int, Lease]] = []
         self._serial = count()
 
@@ -68,16 +71,16 @@ class Leases:
         serial, expires = next(self._serial), None if ttl is None else self.clock() + ttl
         lease = Lease(self, content, (priority, serial), expires)
         if expires is not None:
-            if len(self._deadlines) > 2 * len(self.ranked):
-                self._deadlines = sorted(entry for entry in self._deadlines if entry[2]._leases is not None)
+            if len(self._deadlines) > 2 * len(self.all):
+                self._deadlines = sorted(entry for entry in self._deadlines if entry[2] in self.all)
             heapq.heappush(self._deadlines, (expires, serial, lease))
-        insort(self.ranked, lease, key=_RANK)
+        self.all[lease] = None
         self.resume(lease)
         return lease
 
     def remove(self, lease: Lease) -> None:
         self.suspend(lease)
-        del self.ranked[bisect_left(self.ranked, lease._rank, key=_RANK)]
+        del self.all[lease]
         lease._leases = None
 
     def expire(self) -> None:
@@ -86,46 +89,62 @@ class Leases:
             while self._deadlines and self._deadlines[0][0] <= now:
                 heapq.heappop(self._deadlines)[2].release()
 
+    def count_active(self) -> int:
+        """Changes nothing, and is safe on any thread."""
+        deadlines = self._deadlines[:]
+        now = self.clock() if deadlines else 0.0
+        return len(self.all) - sum(expires <= now and lease in self.all for expires, _, lease in deadlines)
+
     def resume(self, lease: Lease) -> None:
         """Pin as much of the lease as is published."""
         index, content = self._index, lease._content
-        size = index.geometry.block_size
-        run, column, _ = index.walk(lease._tip or index.root(content.scope), content, len(content.tokens) // size)
-        lease._wanted = content.key(column * size, (column + 1) * size)
-        stub = run.children.get(lease._wanted) if column == run.end else None
-        tip = index.pin(run, column) if stub is None else index.pin(stub, stub.end)
-        if lease._tip is not None:
-            index.unpin(lease._tip, None)
-        lease._tip = tip
-        self.incomplete.setdefault((tip, lease._wanted), {})[lease] = None
+        size, length = index.geometry.block_size, len(content.tokens)
+        run, column, _ = index.walk(lease._tip or index.root(content.scope), content, length // size)
+        wanted = content.key(column * size, (column + 1) * size)
+        if index.partial_hits and column == length // size and length % size:
+            end, candidate = closest_continuation(index, run, column, content, length)
+            if candidate is not None and end == length:
+                run, column = candidate, column + 1
+            else:
+                wanted = _ANY_CHILD
+        tip = index.pin(run, column)
+        if index.geometry.windowed and length == column * size:
+            index.anchor(tip, column - 1)  # The same prompt again computes its last block, so it resumes there.
+        self.suspend(lease)
+        lease._tip, lease._wanted = tip, wanted
+        self.by_tip.setdefault(tip, {}).setdefault(wanted, {})[lease] = None
+        if column:
+            insort(self._ranked, lease, key=_RANK)
 
     def suspend(self, lease: Lease) -> None:
-        if lease._tip is not None:
-            place = (lease._tip, lease._wanted)
-            del self.incomplete[place][lease]
-            if not self.incomplete[place]:
-                del self.incomplete[place]
-            self._index.unpin(lease._tip, None)
-            lease._tip = None
+        tip, lease._tip = lease._tip, None
+        if tip is None:
+            return
+        at_tip = self.by_tip[tip]
+        del at_tip[lease._wanted][lease]
+        if not at_tip[lease._wanted]:
+            del at_tip[lease._wanted]
+        if not at_tip:
+            del self.by_tip[tip]
+        if tip.end:
+            del self._ranked[bisect_left(self._ranked, lease._rank, key=_RANK)]
+        self._index.unpin(tip, None)
 
     def suspend_where(self, affected: Callable[[Content], bool]) -> list[Lease]:
-        leases = [lease for lease in self.ranked if affected(lease._content)]
+        leases = [lease for lease in self.all if affected(lease._content)]
         for lease in leases:
             self.suspend(lease)
         return leases
 
     def extend_over(self, parent: Run, child: Run) -> None:
         """Let the leases that lacked the newly published `child` take it in."""
-        for lease in self.incomplete.pop((parent, child.label), ()):
+        waiting = self.by_tip[parent]
+        for lease in [*waiting.get(child.label, ()), *waiting.get(_ANY_CHILD, ())]:
             self.resume(lease)
 
     def tips(self) -> list[Run]:
-        return [lease._tip for lease in self.ranked if lease._tip is not None]
+        return [lease._tip for lease in self.all if lease._tip is not None]
 
     def first_to_go(self) -> Lease | None:
         """The lowest lease that ends in a leaf. Suspending any other would free nothing."""
-        for lease in self.ranked:
-            tip = lease._tip
-            if tip is not None and tip.end and not tip.children:
-                return lease
-        return None
+        return next((lease for lease in self._ranked if lease._tip is not None and lease._tip.is_leaf), None)

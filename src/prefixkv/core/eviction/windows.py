@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Container, Iterable
 
 from prefixkv.core.geometry import HOLE, holes
 from prefixkv.core.index import Index
@@ -36,6 +37,11 @@ class WindowBlocks:
         if lower in self._floors:
             self._floors[upper] = [min(floor, upper.end) for floor in self._floors[lower]]
 
+    def joined(self, upper: Run, lower: Run) -> None:
+        self._queue.pop(upper, None)
+        self._queue[lower] = None
+        self._floors[lower] = self._floors.pop(upper, [0] * self._geometry.groups)
+
     def trimmed(self, run: Run) -> None:
         if run.parent is None:
             self._queue.pop(run, None)
@@ -57,13 +63,19 @@ class WindowBlocks:
             del self._queue[run]
         return 0
 
-    def evict_unheld(self, wanted: int, spare: list[Run]) -> int:
-        """Evict any unheld blocks, but for the last windows of `spare`. For when no run is idle."""
-        spared = {run for tip in spare for run in tip.path_after(tip.end - self._reach - 1)}
-        evicted = 0
-        for run in self._index.runs():
-            if evicted < wanted and run.parent is not None and run not in spared:
-                evicted += self._evict(run, wanted - evicted, None)
+    def evict_unheld(self, wanted: int, tips: Iterable[Run], spared: Container[Run]) -> int:
+        """Evict any unheld blocks on the paths to `tips`, but for the last windows of `spared` runs."""
+        evicted, seen = 0, set()
+        for tip in tips:
+            needed_from = tip.end
+            for run in tip.path_after(0):
+                if run in spared:
+                    needed_from = run.end - self._reach - 1
+                if run in seen or evicted == wanted:
+                    break
+                seen.add(run)
+                if run.end <= needed_from:
+                    evicted += self._evict(run, wanted - evicted, None)
         return evicted
 
     def _next_resume_point(self, run: Run) -> int:
@@ -80,7 +92,9 @@ class WindowBlocks:
         geometry, evicted = self._geometry, 0
         floors = self._floors.setdefault(run, [0] * geometry.groups)
         for group, window in geometry.windowed:
-            last = run.end if resume_point is None else min(run.end, geometry.first_column(window, resume_point))
+            last = run.end
+            if resume_point is not None:  # A leaf keeps a block even for a window of 1, or nothing would evict it.
+                last = min(last, geometry.first_column(max(window, 2), resume_point))
             column = floors[group] = max(floors[group], run.start)
             while column < last and evicted < wanted:
                 stop = min(last, column + wanted - evicted)
