@@ -6,12 +6,13 @@ from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.eviction.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.explain import Explanation
 from prefixkv.core.layout import Layout
+from prefixkv.core.ledger import Transfer
 from prefixkv.core.manager import BlockManager, Probe
 from prefixkv.core.prompt import Adapter, Media, Prompt
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
-from prefixkv.core.transfers import Transfer, Transfers
+from prefixkv.core.transfers import Transfers
 from prefixkv.errors import (
     CapacityError,
     InvalidTypeError,

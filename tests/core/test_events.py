@@ -105,11 +105,11 @@ def test_recording_can_begin_on_a_warm_cache():
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize("method", ["stored", "removed", "resume_empty"])
+@pytest.mark.parametrize("method", ["stored", "removed", "cleared"])
 def test_the_state_machine_notices_a_lost_event(method):
-    def lose(self, *arguments):
-        if method == "resume_empty":
-            self._is_behind = False
+    def lose(self, *arguments, **options):
+        if method == "cleared":
+            self._events = []
         elif method == "stored":
             self._extend_hashes(arguments[0])
 

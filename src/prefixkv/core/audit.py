@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from prefixkv.core.tokens import Ints, as_numpy
 from prefixkv.errors import InvariantError
 
 
-def audit(parts: Parts, held_by_transfers: Iterable[Ints]) -> None:
+def audit(parts: Parts) -> None:
     runs, states = parts.index.runs(), list(parts.rows.states.values())
     tips = Counter([state.tip for state in states if state.tip is not None] + parts.leases.tips())
     _require(tips.keys() <= set(runs), "a pinned run is not in the index")
@@ -26,7 +25,7 @@ def audit(parts: Parts, held_by_transfers: Iterable[Ints]) -> None:
         _check_run(parts, run, tips[run])
     for state in states:
         _check_state(parts, state)
-    held = [state.table for state in states] + list(held_by_transfers)
+    held = [state.table for state in states] + [blocks for each in parts.extensions for blocks in each.held()]
     held += [blocks for _, _, blocks in parts.pipeline.deferred if blocks]
     held += [swap.sources for flight in parts.pipeline.flights for swap in flight.swaps.values()]
     _check_blocks(parts, held, [run.blocks for run in runs])

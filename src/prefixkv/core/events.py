@@ -10,7 +10,7 @@ from prefixkv.core.content import spans_within
 from prefixkv.core.digest import digest
 from prefixkv.core.geometry import HOLE
 from prefixkv.core.hashing import chain, root_hash
-from prefixkv.core.parts import Parts
+from prefixkv.core.parts import Extension, Parts
 from prefixkv.core.run import Run
 from prefixkv.core.tokens import Ints
 
@@ -60,6 +60,8 @@ class Events:
 
     def __init__(self, parts: Parts, max_blocks: int) -> None:
         self._recorder = Recorder(parts, max_blocks)
+        parts.index.observers.append(self._recorder)
+        parts.extensions.append(self._recorder)
 
     def take(self) -> list[Event]:
         """The events since the last call. If more arose than are kept, a `snapshot` stands in for them."""
@@ -71,7 +73,7 @@ class Events:
         return self._recorder.take()
 
 
-class Recorder:
+class Recorder(Extension):
     """The index's observer. It keeps `Run.hashes`, which has a hash for each full column, and so none for a stub."""
 
     def __init__(self, parts: Parts, max_blocks: int) -> None:
@@ -103,8 +105,7 @@ class Recorder:
         """Record nothing until the next `take`, which gives a snapshot."""
         self._events, self._blocks, self._is_behind = [], 0, True
 
-    def resume_empty(self) -> None:
-        """The index has been cleared."""
+    def cleared(self, renamed: bool) -> None:
         self._events, self._blocks, self._is_behind = [AllCleared()], 0, False
 
     def take(self) -> list[Event]:

@@ -49,7 +49,7 @@ class Index:
         self.roots_by_owner: dict[tuple[str, object], dict[Run, None]] = {}
         self.num_idle = 0
         self.scraps: OrderedDict[Run, None] = OrderedDict()  # Idle stubs that are all there is of their prompt.
-        self.observer: IndexObserver | None = None
+        self.observers: list[IndexObserver] = []
         self.shape_observer: ShapeObserver | None = None
         self._tick = 0
 
@@ -162,8 +162,8 @@ class Index:
             run.pins = 1  # The caller's pin on `tip` now stands for this child.
             self._link(tip, run, content.key(start, min(end, start + size)))
         self.allocator.index(self.geometry.present(entries))
-        if self.observer is not None:
-            self.observer.stored(run, column, entries)
+        for observer in self.observers:
+            observer.stored(run, column, entries)
         return run
 
     def refill(self, run: Run, column: int, entries: Ints) -> None:
@@ -172,15 +172,15 @@ class Index:
         place = slice(first, first + len(entries))
         run.blocks[place] = as_ints(np.maximum(as_numpy(run.blocks[place]), as_numpy(entries)))
         self.allocator.index(self.geometry.present(entries))
-        if self.observer is not None:
-            self.observer.stored(run, column, entries)
+        for observer in self.observers:
+            observer.stored(run, column, entries)
 
     def trim(self, run: Run, column: int) -> int:
         """Unpublish an idle leaf from `column` on, and return how many blocks that was."""
         keep = column - run.start
         entries = run.blocks[keep * self.geometry.groups :]
-        if self.observer is not None:
-            self.observer.removed(run, column, entries)
+        for observer in self.observers:
+            observer.removed(run, column, entries)
         blocks = self.geometry.present(entries)
         self.allocator.unindex(blocks)
         if not keep:

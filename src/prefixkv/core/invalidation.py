@@ -30,14 +30,24 @@ def invalidate(parts: Parts, adapter: str | int | None, salt: str | bytes | None
                     parts.evictor.invalidate(run, _first_column_with(run, media, parts.geometry.block_size))
 
     _unpinned(parts, is_stale, drop)
+    named = (("adapter", adapter), ("salt", salt), ("media", media))
+    for extension in parts.extensions:
+        extension.invalidated([(kind, name) for kind, name in named if name is not None])
 
 
-def clear(parts: Parts) -> None:
+def clear(parts: Parts, model: str) -> None:
+    """Drop everything, and call the model `model` from now on."""
+
     def drop() -> None:
         for root in list(parts.index.roots.values()):
             parts.evictor.invalidate(root, 0)
 
+    for extension in parts.extensions:
+        extension.check_model(model)
     _unpinned(parts, lambda content: True, drop)
+    for extension in parts.extensions:
+        extension.cleared(renamed=model != parts.model)
+    parts.model = model
 
 
 def _unpinned(parts: Parts, is_stale: Callable[[Content], bool], drop: Callable[[], None]) -> None:

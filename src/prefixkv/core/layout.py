@@ -20,6 +20,8 @@ class Layout:
 
     block_size: int
     """Tokens per block."""
+    windows: tuple[int | None, ...]
+    """Each layer group's window."""
     token_ids: NDArray[np.int64]
     """`[T]`: the tokens to compute, packed in the order of the sequences. Unresolved ones are 0."""
     positions: NDArray[np.int64]

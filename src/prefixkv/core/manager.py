@@ -20,15 +20,13 @@ from prefixkv.core.eviction.policy import EvictionPolicy
 from prefixkv.core.explain import Explanation, explain
 from prefixkv.core.geometry import Geometry
 from prefixkv.core.hashing import chain, root_hash
-from prefixkv.core.index import IndexObserver
 from prefixkv.core.parts import Parts
 from prefixkv.core.prompt import Adapter, Media, Prompt, check_salt, content_of, read_name
-from prefixkv.core.run import Run
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.state import NEVER, Batch, SequenceState, Ticket
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
-from prefixkv.core.tokens import Ints, TokensLike
+from prefixkv.core.tokens import TokensLike
 from prefixkv.core.transfers import Transfers
 from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, StateError
 
@@ -153,9 +151,10 @@ class BlockManager:
         except CapacityError as error:
             error.sequence = passed[batch.places[error.sequence]]
             raise
-        if self._transfers is not None:
-            self._transfers._after_plan()
-        return Step(self._lifecycle, passed, outcome)
+        step = Step(self._lifecycle, passed, outcome)
+        for extension in self._parts.extensions:
+            extension.planned()
+        return step
 
     def probe(self, prompt: Prompt | TokensLike) -> Probe:
         """What `prompt` would reuse and need now. Changes nothing, and reveals nothing across salts."""
@@ -200,24 +199,12 @@ class BlockManager:
         adapter = None if adapter is None else read_name("adapter", adapter, str)
         check_salt(salt)
         invalidation.invalidate(self._parts, adapter, salt, media)
-        if self._transfers is not None:
-            self._transfers._invalidate(adapter, salt, media)
 
     def clear(self, *, model: str | None = None) -> None:
         """Drop everything, as `invalidate` does. After a change of weights, pass their new identity as `model`."""
         if model is not None:
             check_type("model", model, str)
-            if not model and self._transfers is not None and self._transfers._needs_model:
-                raise InvalidValueError("a store is attached, so model must name the weights and cannot be empty")
-        if self._events is not None:
-            self._events._recorder.fall_behind()  # One event says it all.
-        invalidation.clear(self._parts)
-        if self._events is not None:
-            self._events._recorder.resume_empty()
-        if self._transfers is not None:
-            self._transfers._clear(renamed=model not in (None, self.model))
-        if model is not None:
-            self._parts.model = model
+        invalidation.clear(self._parts, self.model if model is None else model)
 
     def transfers(self) -> Transfers:
         """Turn on offloading, and return the queue through which tiers get their work. See `prefixkv.tiers`.
@@ -226,9 +213,8 @@ class BlockManager:
         """
         if not self._parts.planner.use_cache:
             raise StateError("tiers need the prefix cache: drop prefix_cache=False")
-        if self._transfers is None:
-            self._transfers = Transfers(self._parts, self._forget_transfers)
-            self._wire_observers()
+        if self._transfers is None or self._transfers.closed:
+            self._transfers = Transfers(self._parts)
         return self._transfers
 
     def events(self, *, max_blocks: int = 65536) -> Events:
@@ -240,7 +226,6 @@ class BlockManager:
         max_blocks = check_int("max_blocks", max_blocks, 1)
         if self._events is None:
             self._events = Events(self._parts, max_blocks)
-            self._wire_observers()
         self._events._recorder.max_blocks = max_blocks
         return self._events
 
@@ -257,21 +242,12 @@ class BlockManager:
     def check(self) -> None:
         """Raise `InvariantError` if the bookkeeping is inconsistent. It scans the pool, so it is for tests."""
         self._lifecycle.close_abandoned()
-        audit(self._parts, () if self._transfers is None else self._transfers._held())
+        audit(self._parts)
 
     def __repr__(self) -> str:
         stats = self.stats()
         use = f"{stats.held_blocks} held, {stats.cached_blocks} cached, {stats.free_blocks} free"
         return f"<BlockManager: {self.num_blocks} blocks of {self.block_size} tokens, {use}>"
-
-    def _forget_transfers(self) -> None:
-        self._transfers = None
-        self._wire_observers()
-
-    def _wire_observers(self) -> None:
-        names = None if self._transfers is None else self._transfers._names
-        recorder = None if self._events is None else self._events._recorder
-        self._parts.index.observer = _Both(names, recorder) if names and recorder else names or recorder
 
     def _read_sequences(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], Batch]:
         if not isinstance(sequences, (list, Iterable)):
@@ -296,19 +272,6 @@ class BlockManager:
                 raise InvalidValueError(f"sequence {place} is repeated: pass each sequence once")
             rows.remember(batch)
         return passed, batch
-
-
-class _Both:
-    def __init__(self, *observers: IndexObserver) -> None:
-        self._observers = observers
-
-    def stored(self, run: Run, column: int, entries: Ints) -> None:
-        for observer in self._observers:
-            observer.stored(run, column, entries)
-
-    def removed(self, run: Run, column: int, entries: Ints) -> None:
-        for observer in self._observers:
-            observer.removed(run, column, entries)
 
 
 def _read_windows(windows: Iterable[int | None]) -> tuple[int | None, ...]:

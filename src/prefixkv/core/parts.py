@@ -18,6 +18,27 @@ from prefixkv.core.scheduler import Scheduler
 from prefixkv.core.state import Rows
 from prefixkv.core.stats import Counters
 from prefixkv.core.tables import BlockTables
+from prefixkv.core.tokens import Ints
+
+
+class Extension:
+    """An optional feature, told of the calls that concern it. A manager without any pays nothing."""
+
+    def planned(self) -> None:
+        """A `plan` has taken its blocks."""
+
+    def invalidated(self, names: list[tuple[str, str | bytes | int]]) -> None:
+        """What depends on these adapters, salts or media has been dropped."""
+
+    def check_model(self, model: str) -> None:
+        """Raise if the model cannot be given this identity."""
+
+    def cleared(self, renamed: bool) -> None:
+        """Everything has been dropped. `Parts.model` is still the old identity."""
+
+    def held(self) -> list[Ints]:
+        """The blocks that it holds, for the audit."""
+        return []
 
 
 class Parts:
@@ -46,3 +67,4 @@ class Parts:
         self.lifecycle = Lifecycle(index, self.rows, self.pipeline, self.holdings, counters)
         self.planner = Planner(index, self.evictor, self.rows, self.pipeline, self.holdings, tables)
         self.scheduler = Scheduler(self.planner, tables, counters)
+        self.extensions: list[Extension] = []

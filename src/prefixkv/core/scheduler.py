@@ -135,12 +135,19 @@ class Scheduler:
         tables = self._tables.snapshot(flight.batch, ends.item(ends.argmax()))
         seq_lens, copies = ends.astype(np.int32), np.empty((0, 2), np.int64)
         return Layout(
-            self._geometry.block_size, token_ids, positions, query_start, seq_lens, logit_rows, copies, tables
+            self._geometry.block_size,
+            self._geometry.windows,
+            token_ids,
+            positions,
+            query_start,
+            seq_lens,
+            logit_rows,
+            copies,
+            tables,
         )
 
     def _empty_layout(self) -> Layout:
         none = np.empty(0, np.int64)
         query_start, tables = np.zeros(1, np.int32), np.empty((self._geometry.groups, 0, 0), np.int32)
-        return Layout(
-            self._geometry.block_size, none, none, query_start, none.astype(np.int32), none, none.reshape(0, 2), tables
-        )
+        size, windows = self._geometry.block_size, self._geometry.windows
+        return Layout(size, windows, none, none, query_start, none.astype(np.int32), none, none.reshape(0, 2), tables)

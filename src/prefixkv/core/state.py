@@ -99,9 +99,11 @@ class Ticket:
 
 @dataclass(slots=True)
 class Fetch:
-    """How far a sequence has come with its one try at the tiers."""
+    """How far a sequence has come with a try at the tiers."""
 
     stage: Literal["looking", "found", "loading", "done"]
+    tries: int
+    expected: int  # The hit that the pool had at the lookup, and then after the load.
     found: Any = None  # The table entries that the tiers have.
 
 

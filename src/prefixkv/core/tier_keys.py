@@ -15,8 +15,15 @@ from prefixkv.core.run import Run
 from prefixkv.core.state import SequenceState
 from prefixkv.core.tokens import Ints, as_numpy
 
+Tags = list[tuple[bytes, ...]]
 
-def entry_keys(model: str, geometry: Geometry, state: SequenceState, entries: list[int]) -> list[bytes]:
+
+def name_entries(model: str, geometry: Geometry, state: SequenceState, entries: list[int]) -> tuple[list[bytes], Tags]:
+    """The keys and tags of the ascending table `entries`."""
+    return _keys(model, geometry, state, entries), _tags(model, geometry, state, entries)
+
+
+def _keys(model: str, geometry: Geometry, state: SequenceState, entries: list[int]) -> list[bytes]:
     """The SHA-256 of each of the ascending table `entries`: a chain over the columns, then the group."""
     size, groups, known = geometry.block_size, geometry.groups, state.tier_keys
     if known:
@@ -33,7 +40,7 @@ def tag(model: str, kind: str, name: str | bytes | int | None) -> bytes:
     return sha256(b"".join(map(encode_scalar, ("prefixkv tag", model, kind, name)))).digest()[:16]
 
 
-def entry_tags(model: str, geometry: Geometry, state: SequenceState, entries: list[int]) -> list[tuple[bytes, ...]]:
+def _tags(model: str, geometry: Geometry, state: SequenceState, entries: list[int]) -> Tags:
     """What each of the ascending `entries` depends on that the host can name: model, adapter, salt and media."""
     named = (("adapter", state.scope.adapter), ("salt", state.scope.salt))
     tags = (tag(model, "model", None), *(tag(model, kind, name) for kind, name in named if name is not None))
@@ -51,7 +58,7 @@ class Named(NamedTuple):
 
     blocks: NDArray[np.int32]
     keys: list[bytes]
-    tags: list[tuple[bytes, ...]]
+    tags: Tags
     reused: list[bool]
 
 
@@ -68,7 +75,7 @@ class BlockNames:
         self._is_reused = np.zeros(num_blocks, bool)
         self.departed: list[Named] | None = None  # While it is a list, what leaves the index is added to it.
 
-    def assign(self, blocks: Ints, keys: list[bytes], tags: list[tuple[bytes, ...]]) -> None:
+    def assign(self, blocks: Ints, keys: list[bytes], tags: Tags) -> None:
         ids = as_numpy(blocks)
         self._keys[ids], self._tags[ids] = np.frombuffer(b"".join(keys), "V32"), np.fromiter(tags, object, len(tags))
         self._is_named[ids], self._is_reused[ids] = True, False

@@ -212,9 +212,9 @@ class KVPool:
             raise InvalidTypeError(f"prepare takes step.layout, not {type(layout).__name__}")
         if buffers is not None and not isinstance(buffers, FixedBuffers):
             raise InvalidTypeError(f"buffers must come from pool.fixed_buffers(), not be {type(buffers).__name__}")
-        if (layout.block_size, layout.num_groups) != (self.block_size, len(self._windows)):
+        if (layout.block_size, layout.windows) != (self.block_size, self._windows):
             raise InvalidValueError(
-                f"the step has block_size={layout.block_size} and {layout.num_groups} layer groups: build its "
+                f"the step has block_size={layout.block_size} and windows={layout.windows}: build its "
                 f"manager with this pool's block_size={self.block_size} and windows={self._windows}"
             )
         used: list[NDArray[Any]] = [layout.copies, *map(layout.block_tables, range(layout.num_groups))]

@@ -54,7 +54,7 @@ class Tiers:
         except StateError:
             self._worker.close()
             raise
-        self._transfers._needs_model = store is not None
+        self._transfers._saver.needs_model = store is not None
         self._transfers.enable_spills(self._hand_over)
 
     def pump(self, wait: bool = False) -> int:
@@ -110,5 +110,5 @@ def _check_pair(manager: BlockManager, pool: KVPool) -> None:
             f"build the manager with the pool's num_blocks={pool.num_blocks}, block_size={pool.block_size} and "
             f"windows={pool.windows}"
         )
-    if manager._transfers is not None:
+    if manager._transfers is not None and not manager._transfers.closed:
         raise StateError("the manager has tiers already: close them first")

@@ -9,7 +9,7 @@ from numbers import Real
 from queue import Empty
 
 from prefixkv.core.checks import check_int, check_type, describe
-from prefixkv.core.transfers import Transfer
+from prefixkv.core.ledger import Transfer
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.pool import KVPool
 from prefixkv.tiers._device import Device

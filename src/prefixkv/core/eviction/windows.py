@@ -117,8 +117,8 @@ class WindowBlocks:
                     run.blocks[(first - run.start + at) * geometry.groups + group], taken[at] = block, HOLE
             blocks = geometry.present(taken)
         index.allocator.unindex(blocks)
-        if blocks and index.observer is not None:
+        for observer in index.observers if blocks else ():
             entries = holes(len(taken) * geometry.groups)
             entries[group :: geometry.groups] = taken
-            index.observer.removed(run, first, entries)
+            observer.removed(run, first, entries)
         return len(blocks), all_gone
