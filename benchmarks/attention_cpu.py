@@ -22,7 +22,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from prefixkv import BlockManager
 from prefixkv.attention import paged_attention
-from prefixkv.core.sharing import find_shared_prefixes
+from prefixkv.core.scheduling.sharing import find_shared_prefixes
 from prefixkv.pool import KVPool
 
 HEADS, KV_HEADS, DIM, BLOCK = 32, 8, 128, 16

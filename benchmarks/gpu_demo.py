@@ -9,8 +9,9 @@ import sys
 import time
 
 import torch
-from prefixkv.hf import Engine, Request
 from transformers import LlamaConfig, LlamaForCausalLM
+
+from prefixkv.hf import Engine, Request
 
 
 def main(toy: bool) -> None:

@@ -21,7 +21,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from prefixkv.attention import paged_attention
-from prefixkv.core.sharing import find_shared_prefixes
+from prefixkv.core.scheduling.sharing import find_shared_prefixes
 from prefixkv.pool import KVPool
 
 TOY = "--toy" in sys.argv

@@ -1,18 +1,18 @@
 """A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch."""
 
-from prefixkv.core.digest import digest
-from prefixkv.core.events import AllCleared, BlocksRemoved, BlocksStored, Events
+from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.eviction.leases import Lease
-from prefixkv.core.eviction.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.explain import Explanation
-from prefixkv.core.layout import Layout
-from prefixkv.core.ledger import Transfer
 from prefixkv.core.manager import BlockManager, Probe
-from prefixkv.core.prompt import Adapter, Media, Prompt
+from prefixkv.core.outside.events import AllCleared, BlocksRemoved, BlocksStored, Events
+from prefixkv.core.outside.ledger import Transfer
+from prefixkv.core.outside.transfers import Transfers
+from prefixkv.core.scheduling.layout import Layout
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
-from prefixkv.core.transfers import Transfers
+from prefixkv.core.values.digest import digest
+from prefixkv.core.values.prompt import Adapter, Media, Prompt
 from prefixkv.errors import (
     CapacityError,
     InvalidTypeError,

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from prefixkv.attention import paged_attention
-from prefixkv.core.sharing import find_shared_prefixes
+from prefixkv.core.scheduling.sharing import find_shared_prefixes
 
 ROOT = Path(__file__).parents[2]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

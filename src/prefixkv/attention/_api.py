@@ -10,7 +10,7 @@ from torch import Tensor
 from prefixkv.attention import _checks as check
 from prefixkv.attention import _ops  # noqa: F401  (registers the ops)
 from prefixkv.attention._backend import QUERY_DTYPES
-from prefixkv.core.sharing import SharedPrefixes
+from prefixkv.core.scheduling.sharing import SharedPrefixes
 
 
 def write_kv(

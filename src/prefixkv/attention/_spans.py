@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from prefixkv.attention._backend import Cache, Tables
-from prefixkv.core.sharing import LENGTH, MEMBER, SharedPrefixes
+from prefixkv.core.scheduling.sharing import LENGTH, MEMBER, SharedPrefixes
 from prefixkv.errors import InvalidValueError
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from prefixkv.attention import _reference
 from prefixkv.attention._backend import Backend, Cache, Scoring, Tables, load
-from prefixkv.core.sharing import find_shared_prefixes
+from prefixkv.core.scheduling.sharing import find_shared_prefixes
 from prefixkv.errors import InvariantError
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -6,19 +6,19 @@ from collections import Counter
 
 import numpy as np
 
-from prefixkv.core.allocator import HOLD, INDEXED
-from prefixkv.core.content import spans_within
-from prefixkv.core.geometry import HOLE
+from prefixkv.core.cache.allocator import HOLD, INDEXED
+from prefixkv.core.cache.geometry import HOLE
+from prefixkv.core.cache.run import Run
 from prefixkv.core.parts import Parts
-from prefixkv.core.run import Run
-from prefixkv.core.state import SequenceState
-from prefixkv.core.tokens import Ints, as_numpy
+from prefixkv.core.scheduling.state import SequenceState
+from prefixkv.core.values.content import spans_within
+from prefixkv.core.values.tokens import Ints, as_numpy
 from prefixkv.errors import InvariantError
 
 
 def audit(parts: Parts) -> None:
     runs, states = parts.index.runs(), list(parts.rows.states.values())
-    tips = Counter([state.tip for state in states if state.tip is not None] + parts.leases.tips())
+    tips = Counter(parts.rows.tips() + parts.leases.tips())
     _require(tips.keys() <= set(runs), "a pinned run is not in the index")
     _require(parts.index.num_idle == sum(run.idle for run in runs), "the count of idle runs is off")
     for run in runs:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from prefixkv.core.admission import quote_prompt
-from prefixkv.core.content import Content, Scope
-from prefixkv.core.matching import Hit
+from prefixkv.core.cache.matching import Hit
+from prefixkv.core.cache.run import Run
 from prefixkv.core.parts import Parts
-from prefixkv.core.run import Run
+from prefixkv.core.scheduling.admission import quote_prompt
+from prefixkv.core.values.content import Content, Scope
 
 Kind = Literal[
     "complete", "disabled", "in_flight", "window", "atomic", "evicted", "invalidated", "media", "adapter", "version",

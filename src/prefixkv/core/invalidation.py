@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from prefixkv.core.content import Content
+from prefixkv.core.cache.run import Run
 from prefixkv.core.parts import Parts
-from prefixkv.core.run import Run
+from prefixkv.core.values.content import Content
 
 
 def invalidate(parts: Parts, adapter: str | int | None, salt: str | bytes | None, media: str | bytes | None) -> None:

@@ -10,24 +10,24 @@ from numbers import Real
 from typing import Any
 
 from prefixkv.core import invalidation
-from prefixkv.core.admission import quote_prompt
 from prefixkv.core.audit import audit
-from prefixkv.core.checks import MAX_INT32, check_int, check_type, describe
-from prefixkv.core.events import Events
+from prefixkv.core.cache.geometry import Geometry
+from prefixkv.core.cache.policy import EvictionPolicy
 from prefixkv.core.eviction.choice import choose_policy
 from prefixkv.core.eviction.leases import Lease
-from prefixkv.core.eviction.policy import EvictionPolicy
 from prefixkv.core.explain import Explanation, explain
-from prefixkv.core.geometry import Geometry
-from prefixkv.core.hashing import chain, root_hash
+from prefixkv.core.outside.events import Events
+from prefixkv.core.outside.transfers import Transfers
 from prefixkv.core.parts import Parts
-from prefixkv.core.prompt import Adapter, Media, Prompt, check_salt, content_of, read_name
+from prefixkv.core.scheduling.admission import quote_prompt
+from prefixkv.core.scheduling.state import NEVER, Batch, SequenceState, Ticket
 from prefixkv.core.sequence import Sequence
-from prefixkv.core.state import NEVER, Batch, SequenceState, Ticket
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
-from prefixkv.core.tokens import TokensLike
-from prefixkv.core.transfers import Transfers
+from prefixkv.core.values.checks import MAX_INT32, check_int, check_type, describe
+from prefixkv.core.values.hashing import chain, root_hash
+from prefixkv.core.values.prompt import Adapter, Media, Prompt, check_salt, content_of, read_name
+from prefixkv.core.values.tokens import TokensLike
 from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, StateError
 
 MAX_BLOCKS = 2**27

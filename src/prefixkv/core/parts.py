@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from prefixkv.core.allocator import Allocator
+from prefixkv.core.cache.allocator import Allocator
+from prefixkv.core.cache.geometry import Geometry
+from prefixkv.core.cache.index import Index
+from prefixkv.core.cache.policy import EvictionPolicy
 from prefixkv.core.eviction.evictor import Evictor
 from prefixkv.core.eviction.leases import Leases
-from prefixkv.core.eviction.policy import EvictionPolicy
-from prefixkv.core.flight import Pipeline
-from prefixkv.core.geometry import Geometry
-from prefixkv.core.holdings import Holdings
-from prefixkv.core.index import Index
-from prefixkv.core.lifecycle import Lifecycle
-from prefixkv.core.planner import Planner
-from prefixkv.core.scheduler import Scheduler
-from prefixkv.core.state import Rows
+from prefixkv.core.scheduling.flight import Pipeline
+from prefixkv.core.scheduling.holdings import Holdings
+from prefixkv.core.scheduling.lifecycle import Lifecycle
+from prefixkv.core.scheduling.planner import Planner
+from prefixkv.core.scheduling.scheduler import Scheduler
+from prefixkv.core.scheduling.state import Rows
+from prefixkv.core.scheduling.tables import BlockTables
 from prefixkv.core.stats import Counters
-from prefixkv.core.tables import BlockTables
-from prefixkv.core.tokens import Ints
+from prefixkv.core.values.tokens import Ints
 
 
 class Extension:
@@ -60,7 +60,7 @@ class Parts:
         self.index = index = Index(geometry, self.allocator, policy, partial_hits)
         self.leases = Leases(index, clock)
         self.rows = Rows()
-        self.evictor = Evictor(index, self.leases, self.rows, counters)
+        self.evictor = Evictor(index, self.leases, self.rows.tips, counters)
         self.pipeline = Pipeline()
         tables = BlockTables(geometry)
         self.holdings = Holdings(index, self.evictor, self.leases, self.pipeline, tables, counters)

@@ -10,12 +10,12 @@ from types import TracebackType
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.layout import Layout
-from prefixkv.core.lifecycle import Lifecycle
-from prefixkv.core.scheduler import Outcome
+from prefixkv.core.scheduling.layout import Layout
+from prefixkv.core.scheduling.lifecycle import Lifecycle
+from prefixkv.core.scheduling.scheduler import Outcome
+from prefixkv.core.scheduling.state import Batch
 from prefixkv.core.sequence import Sequence
-from prefixkv.core.state import Batch
-from prefixkv.core.tokens import TokensLike, read_one_or_more
+from prefixkv.core.values.tokens import TokensLike, read_one_or_more
 from prefixkv.errors import InvalidValueError, StateError
 
 

@@ -6,8 +6,8 @@ import time
 import weakref
 
 from prefixkv._extras import require
-from prefixkv.core.checks import check_int, check_type
 from prefixkv.core.manager import BlockManager
+from prefixkv.core.values.checks import check_int, check_type
 from prefixkv.errors import InvalidValueError, StateError
 
 _MAX_BATCHES = 16

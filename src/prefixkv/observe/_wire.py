@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from prefixkv.core.events import BlocksRemoved, BlocksStored, Event
+from prefixkv.core.outside.events import BlocksRemoved, BlocksStored, Event
 
 
 def to_wire(event: Event, medium: str, windows: tuple[int | None, ...]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from prefixkv.attention._backend import Tables
 from prefixkv.errors import InvalidValueError
 
 if TYPE_CHECKING:
-    from prefixkv.core.layout import Layout
+    from prefixkv.core.scheduling.layout import Layout
 
 
 class Sizes(NamedTuple):

@@ -22,7 +22,7 @@ from prefixkv.pool._buffers import FixedBuffers, upload
 from prefixkv.pool._groups import group_layers
 
 if TYPE_CHECKING:
-    from prefixkv.core.layout import Layout
+    from prefixkv.core.scheduling.layout import Layout
 
 
 class KVPool:

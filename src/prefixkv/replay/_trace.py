@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.prompt import Adapter, Prompt
+from prefixkv.core.values.prompt import Adapter, Prompt
 from prefixkv.errors import InvalidValueError, StateError
 
 _IN_MEMORY = 32 * 2**20  # Bytes. A longer trace moves to an unnamed temporary file.

@@ -20,7 +20,7 @@ from queue import Empty, SimpleQueue
 
 import numpy as np
 
-from prefixkv.core.ledger import Transfer
+from prefixkv.core.outside.ledger import Transfer
 from prefixkv.tiers._device import Device
 from prefixkv.tiers._format import Entry, Row, stored_key
 from prefixkv.tiers._host import HostTier

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from prefixkv.core.digest import encode_scalar
+from prefixkv.core.values.digest import encode_scalar
 
 Row = NDArray[np.uint8]
 """One block's bytes in host memory."""

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 
-from prefixkv.core.ledger import Transfer
+from prefixkv.core.outside.ledger import Transfer
 from prefixkv.tiers._format import CorruptError, Entry, Row, UnknownVersionError, decode
 from prefixkv.tiers._stats import Tally
 from prefixkv.tiers._store import BATCH_KEYS, READ_BYTES, Store

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from prefixkv.core.checks import check_type
 from prefixkv.core.manager import BlockManager
+from prefixkv.core.values.checks import check_type
 from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.pool import KVPool
 from prefixkv.tiers._stats import TierStats

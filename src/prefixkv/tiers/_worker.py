@@ -8,8 +8,8 @@ from contextlib import suppress
 from numbers import Real
 from queue import Empty
 
-from prefixkv.core.checks import check_int, check_type, describe
-from prefixkv.core.ledger import Transfer
+from prefixkv.core.outside.ledger import Transfer
+from prefixkv.core.values.checks import check_int, check_type, describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.pool import KVPool
 from prefixkv.tiers._device import Device

@@ -9,9 +9,9 @@ import pytest
 
 from benchmarks.eviction import Maker, agents, patternless, reversing
 from prefixkv import BlockManager, Media, Prompt
-from prefixkv.core.eviction import caution, ghosts
-from prefixkv.core.eviction.adaptive import Adaptive
-from prefixkv.core.eviction.kinds import LEFT_BEHIND, SHARED, shared_kind, unshared_kind
+from prefixkv.core.eviction.adaptive import caution, ghosts
+from prefixkv.core.eviction.adaptive.kinds import LEFT_BEHIND, SHARED, shared_kind, unshared_kind
+from prefixkv.core.eviction.adaptive.policy import Adaptive
 from prefixkv.replay import replay
 from tests.core.helpers import ids, make, press, warm
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 import numpy as np
 import pytest
 
-from prefixkv.core.eviction.hazards import AGES, Grouping, Hazards
+from prefixkv.core.eviction.adaptive.hazards import AGES, Grouping, Hazards
 
 
 def learn(gap_of_kind, steps=3000):

@@ -14,7 +14,10 @@ from tests.core.machine.world import ACTIONS, World
 @contextmanager
 def large_scale_paths():
     """Send small cases down the code paths that are otherwise taken only by large ones."""
-    limits = {"allocator._FEW": 0, "tables._FEW": 1, "tables._COPY_BYTES": 0, "tables._EXACT_WIDTH": 2}
+    limits = {"cache.allocator._FEW": 0, "cache.geometry._FEW": 0}
+    limits |= {
+        f"scheduling.tables._{name}": value for name, value in [("FEW", 1), ("COPY_BYTES", 0), ("EXACT_WIDTH", 2)]
+    }
     with ExitStack() as stack:
         for name, value in limits.items():
             stack.enter_context(patch(f"prefixkv.core.{name}", value))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from prefixkv import AllCleared, BlocksStored, Media
-from prefixkv.core.hashing import chain, root_hash
+from prefixkv.core.values.hashing import chain, root_hash
 
 JUNK = -1
 

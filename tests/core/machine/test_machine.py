@@ -47,15 +47,15 @@ def test_deep_episodes(first):
 
 PLANTED_BUGS = {
     "media left out of the comparison": (
-        "content.Content.agrees_until",
+        "values.content.Content.agrees_until",
         lambda self, whole, limit: self.tokens_agree_until(whole, limit),
     ),
-    "a shared tail written in place": ("planner.Plan._tail_is_shared", lambda *args: False),
-    "blocks released inside an open step": ("flight.Pipeline.defer", lambda *args: False),
-    "a hit where the window is gone": ("matching._can_resume", lambda *args: True),
-    "a lent table patched": ("tables._Mirror.is_lent", lambda self: False),
-    "a merged duplicate leaked": ("holdings.Holdings.release_when_unused", lambda *args: None),
-    "waiting on nothing": ("planner.Plan._owner_of_next_column", lambda self, state, position: state),
+    "a shared tail written in place": ("scheduling.planner.Plan._tail_is_shared", lambda *args: False),
+    "blocks released inside an open step": ("scheduling.flight.Pipeline.defer", lambda *args: False),
+    "a hit where the window is gone": ("cache.matching._can_resume", lambda *args: True),
+    "a lent table patched": ("scheduling.tables._Mirror.is_lent", lambda self: False),
+    "a merged duplicate leaked": ("scheduling.holdings.Holdings.release_when_unused", lambda *args: None),
+    "waiting on nothing": ("scheduling.planner.Plan._owner_of_next_column", lambda self, state, position: state),
     "invalidation ignored": ("invalidation.invalidate", lambda *args: None),
 }
 

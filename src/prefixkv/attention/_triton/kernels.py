@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from prefixkv.attention._triton import fp8
-from prefixkv.core import sharing
+from prefixkv.core.scheduling import sharing
 
 LOG2E = tl.constexpr(1.4426950408889634)
 FLOOR = tl.constexpr(-1e30)  # stands for minus infinity as a maximum, where the difference of two must not be NaN

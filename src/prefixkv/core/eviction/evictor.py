@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import cast
 
+from prefixkv.core.cache.index import Index
+from prefixkv.core.cache.run import Run
 from prefixkv.core.eviction.history import History
 from prefixkv.core.eviction.leases import Lease, Leases
 from prefixkv.core.eviction.windows import WindowBlocks
-from prefixkv.core.index import Index
-from prefixkv.core.run import Run
-from prefixkv.core.state import Rows
 from prefixkv.core.stats import Counters
-from prefixkv.core.tokens import Ints
+from prefixkv.core.values.tokens import Ints
 from prefixkv.errors import InvariantError
 
 
 class Evictor:
-    def __init__(self, index: Index, leases: Leases, rows: Rows, counters: Counters) -> None:
+    def __init__(self, index: Index, leases: Leases, tips: Callable[[], list[Run]], counters: Counters) -> None:
         self._index = index
         self._allocator = index.allocator
         self._leases = leases
-        self._rows = rows
+        self._tips = tips  # Of the running sequences.
         self._counters = counters
         self.windows = WindowBlocks(index) if index.geometry.windowed else None
         self.history = History(index.geometry.block_size)
@@ -66,8 +66,7 @@ class Evictor:
         """Every run is pinned. Take unheld window blocks from them, or make a lease let go."""
         lease, evicted = self._leases.first_to_go(), 0
         if self.windows:
-            tips = [state.tip for state in self._rows.states.values() if state.tip is not None]
-            evicted = self.windows.evict_unheld(short, tips, self._leases.by_tip if lease else ())
+            evicted = self.windows.evict_unheld(short, self._tips(), self._leases.by_tip if lease else ())
         if not evicted:
             if lease is None:
                 raise InvariantError("blocks that nothing holds could not be evicted")

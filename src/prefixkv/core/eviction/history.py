@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-from prefixkv.core.content import Content
-from prefixkv.core.hashing import hash_block
-from prefixkv.core.run import Run
+from prefixkv.core.cache.run import Run
+from prefixkv.core.values.content import Content
+from prefixkv.core.values.hashing import hash_block
 
 Cause = Literal["evicted", "invalidated"]
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 
-from prefixkv.core.content import Content
-from prefixkv.core.index import Index
-from prefixkv.core.matching import closest_continuation
-from prefixkv.core.run import Run
+from prefixkv.core.cache.index import Index
+from prefixkv.core.cache.matching import closest_continuation
+from prefixkv.core.cache.run import Run
+from prefixkv.core.values.content import Content
 
 _RANK = attrgetter("_rank")
 _ANY_CHILD = b"*"  # No label is this short.

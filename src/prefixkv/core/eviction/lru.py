@@ -6,7 +6,7 @@ import heapq
 from collections import OrderedDict
 from itertools import count
 
-from prefixkv.core.eviction.policy import CachedRun, EvictionPolicy, ServedRequest
+from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 
 
 class LRU(EvictionPolicy):

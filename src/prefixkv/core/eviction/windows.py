@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Container, Iterable
 
-from prefixkv.core.geometry import HOLE, holes
-from prefixkv.core.index import Index
-from prefixkv.core.run import Run
+from prefixkv.core.cache.geometry import HOLE, holes
+from prefixkv.core.cache.index import Index
+from prefixkv.core.cache.run import Run
 
 
 class WindowBlocks:

@@ -1,0 +1,75 @@
+"""The transfers that have been asked for, and those that the manager still waits on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefixkv.core.outside.tier_keys import Tags
+
+Kind = Literal["save", "lookup", "load", "touch", "spill", "drop", "forget"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Transfer:
+    """One piece of work for the tiers. Picklable, so that every rank can be given the same."""
+
+    id: int
+    """What to pass to `Transfers.finish`."""
+    kind: Kind
+    """Save these blocks; say which keys are stored; load them into these blocks; note that they were used; save
+    these evicted blocks now; delete what has one of `tags[0]` from every tier; or do so only in tiers that end with
+    the process."""
+    keys: list[bytes]
+    """A SHA-256 for each block, over model, adapter, salt, tokens, media, block size and group. Parents come first."""
+    blocks: NDArray[np.int32]
+    """For a save, a load or a spill, the block of each key. Only the first two hold them, until `finish`."""
+    tags: Tags
+    """For each key, opaque names of what `invalidate` and `clear` can delete it by. The model's is first."""
+    reused: list[bool] = field(default_factory=list)
+    """For a spill, whether each block was hit while it was in the pool."""
+
+    @property
+    def needs_finish(self) -> bool:
+        """Whether the manager waits for its end: true of a save, a lookup and a load."""
+        return self.kind in ("save", "lookup", "load")
+
+
+class Awaited(NamedTuple):
+    transfer: Transfer
+    on_finish: Callable[[NDArray[np.bool_]], None]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.queue: list[Transfer] = []
+        self.awaited: dict[int, Awaited] = {}
+        self.num_awaited = {"save": 0, "lookup": 0, "load": 0}
+        self._ids = count()
+
+    def post(
+        self,
+        kind: Kind,
+        keys: list[bytes],
+        tags: Tags,
+        blocks: NDArray[np.int32] | None = None,
+        reused: list[bool] | None = None,
+        on_finish: Callable[[NDArray[np.bool_]], None] | None = None,
+    ) -> None:
+        """Queue a transfer. `on_finish` gets its result for each key."""
+        blocks = np.empty(0, np.int32) if blocks is None else blocks.copy()
+        transfer = Transfer(next(self._ids), kind, keys, blocks, tags, reused or [])
+        self.queue.append(transfer)
+        if on_finish is not None:
+            self.awaited[transfer.id] = Awaited(transfer, on_finish)
+            self.num_awaited[kind] += 1
+
+    def finish(self, transfer_id: int, results: NDArray[np.bool_]) -> None:
+        transfer, on_finish = self.awaited.pop(transfer_id)
+        self.num_awaited[transfer.kind] -= 1
+        on_finish(results)

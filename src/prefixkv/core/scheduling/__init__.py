@@ -1,0 +1,1 @@
+"""Sequences and steps: who holds which blocks, and who runs next."""

@@ -1,0 +1,51 @@
+"""What it costs, in blocks, to let a sequence in."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from prefixkv.core.cache.geometry import Range
+from prefixkv.core.cache.index import Index
+from prefixkv.core.cache.matching import Hit, find_hit
+from prefixkv.core.values.content import Content
+
+
+class Quote(NamedTuple):
+    hit: Hit
+    newly_held: int
+    """The blocks of the hit that nothing holds yet."""
+    at_once: int
+    """How much more would be held with all the rest computed in one chunk."""
+    peak: int
+    """The same with the smallest chunks, which is less only where windows slide."""
+
+
+def quote(index: Index, content: Content, limit: int, whole: list[Range], available: int) -> Quote:
+    """The best hit and its cost. A partial hit needs a block more, so it is given up if only that does not fit."""
+    best = _price(index, content, find_hit(index, content, limit, index.partial_hits), whole)
+    if best.peak > available and best.hit.length % index.geometry.block_size:
+        aligned = _price(index, content, find_hit(index, content, limit, False), whole)
+        if aligned.peak <= available:
+            return aligned
+    return best
+
+
+def quote_prompt(index: Index, prompt: Content) -> Quote:
+    """What a new request for `prompt` would be offered now."""
+    return quote(index, prompt, len(prompt.tokens) - 1, prompt.atomic_ranges(), index.allocator.num_available)
+
+
+def _price(index: Index, content: Content, hit: Hit, whole: list[Range]) -> Quote:
+    geometry, allocator, length = index.geometry, index.allocator, len(content.tokens)
+    groups = geometry.groups
+    newly_held = allocator.count_unheld(geometry.present(hit.table)) if hit.length else 0
+    at_once = newly_held + (geometry.columns(length) - hit.length // geometry.block_size) * groups
+    if not geometry.windowed:
+        return Quote(hit, newly_held, at_once, at_once)
+    # Window blocks that others hold may not come back when the window slides, so only full groups get a discount.
+    peak = geometry.peak(length, whole) + (groups if hit.length % geometry.block_size else 0)
+    for group, window in enumerate(geometry.windows):
+        if window is None:
+            blocks = hit.table[group::groups]
+            peak -= len(blocks) - allocator.count_unheld(blocks)
+    return Quote(hit, newly_held, at_once, min(at_once, peak))

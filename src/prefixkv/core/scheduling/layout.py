@@ -1,0 +1,86 @@
+"""A step's arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefixkv.core.scheduling.sharing import SharedPrefixes, find_shared_prefixes
+from prefixkv.core.values.checks import check_int
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Layout:
+    """All that a worker needs to run a step of S sequences and T tokens. Picklable; refers to no manager.
+
+    Treat the arrays as read-only. Methods raise `InvalidValueError` for a group that does not exist.
+    """
+
+    block_size: int
+    """Tokens per block."""
+    windows: tuple[int | None, ...]
+    """Each layer group's window."""
+    token_ids: NDArray[np.int64]
+    """`[T]`: the tokens to compute, packed in the order of the sequences. Unresolved ones are 0."""
+    positions: NDArray[np.int64]
+    """`[T]`: each token's position in its sequence."""
+    query_start: NDArray[np.int32]
+    """`[S + 1]`: sequence i has rows `query_start[i]` to `query_start[i + 1]`."""
+    seq_lens: NDArray[np.int32]
+    """`[S]`: each sequence's length, this step's tokens included."""
+    logit_rows: NDArray[np.int64]
+    """For each ready sequence, the row of its last token."""
+    copies: NDArray[np.int64]
+    """`[n, 2]`: whole blocks to copy (source, destination) before any write."""
+    _tables: NDArray[np.int32]
+
+    @property
+    def num_groups(self) -> int:
+        """The number of layer groups."""
+        return len(self._tables)
+
+    def block_tables(self, group: int = 0) -> NDArray[np.int32]:
+        """`[S, width]`: column j is positions `[j * block_size, (j + 1) * block_size)`.
+
+        Padding, and blocks behind a window, hold 0 and mean nothing.
+        """
+        if type(group) is not int or not 0 <= group < len(self._tables):
+            group = check_int("group", group, 0, len(self._tables) - 1)
+        table: NDArray[np.int32] = self._tables[group]
+        return table
+
+    def slots(self, group: int = 0) -> NDArray[np.int64]:
+        """`[T]`: where to write each token's K and V, as `block * block_size + offset`."""
+        tables, positions, size = self.block_tables(group), self.positions, self.block_size
+        count, width = tables.shape
+        if count == 1:
+            column, offset = divmod(positions.item(0), size)
+            if offset + len(positions) <= size:
+                first = tables.item(column) * size + offset
+                return np.arange(first, first + len(positions), dtype=np.int64)
+            # Each block's slots are its positions plus a constant.
+            shifts = (tables[0, column:] - np.arange(column, width, dtype=np.int64)) * size
+            return shifts.repeat(size)[offset : offset + len(positions)] + positions
+        columns = positions // size
+        rows = np.arange(count, dtype=np.int64) * width
+        if len(positions) > count:
+            rows = rows.repeat(self.query_start[1:] - self.query_start[:-1])
+        slots: NDArray[np.int64] = (tables.ravel()[rows + columns] - columns) * size + positions
+        return slots
+
+    def csr(self, group: int = 0) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
+        """The tables as FlashInfer takes them: `indptr[S + 1]`, `indices` and `last_page_len[S]`."""
+        tables = self.block_tables(group)
+        full, rest = np.divmod(self.seq_lens - 1, self.block_size)
+        indptr = np.zeros(len(tables) + 1, np.int32)
+        np.cumsum(full + 1, out=indptr[1:])
+        return indptr, tables[np.arange(tables.shape[1]) <= full[:, None]], (rest + 1).astype(np.int32)
+
+    def shared_prefixes(self, group: int = 0) -> SharedPrefixes:
+        """Which decoding sequences begin with the same blocks, for `paged_attention`."""
+        return find_shared_prefixes(self.block_tables(group), self.query_start, self.seq_lens, self.block_size)
+
+    def __repr__(self) -> str:
+        return f"<Layout: {len(self.seq_lens)} sequences, {len(self.token_ids)} tokens>"

@@ -1,0 +1,292 @@
+"""`plan`: decides who runs and how far, and takes the blocks for it.
+
+A sequence that decodes into a block of its own needs no decision, and is found by vector operations. Python code
+sees only the others. Blocks are counted during the walk and taken at its end, so that making room for one sequence
+never evicts what a later one hits.
+"""
+
+from __future__ import annotations
+
+from array import array
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefixkv.core.cache.geometry import Range
+from prefixkv.core.cache.index import Index
+from prefixkv.core.cache.matching import Hit
+from prefixkv.core.eviction.evictor import Evictor
+from prefixkv.core.scheduling.admission import Quote, quote
+from prefixkv.core.scheduling.flight import Claims, Pipeline, Swap
+from prefixkv.core.scheduling.holdings import Holdings
+from prefixkv.core.scheduling.state import NO_ROOM, Rows, SequenceState
+from prefixkv.core.scheduling.tables import BlockTables
+from prefixkv.core.values.content import Content
+from prefixkv.core.values.tokens import Ints
+
+
+class Fetcher(Protocol):
+    """The tiers, as the planner sees them."""
+
+    @property
+    def holds_blocks(self) -> bool: ...
+
+    def is_loading(self, content: Content, column: int) -> bool: ...
+
+    def fetch(self, state: SequenceState, hit: Hit, available: int) -> bool:
+        """Whether `state` should wait for a longer hit. May take up to `available` blocks for it."""
+
+
+class Planner:
+    """What planning needs from the rest of the manager."""
+
+    def __init__(
+        self, index: Index, evictor: Evictor, rows: Rows, pipeline: Pipeline, holdings: Holdings, tables: BlockTables
+    ) -> None:
+        self.index = index
+        self.evictor = evictor
+        self.rows = rows
+        self.pipeline = pipeline
+        self.holdings = holdings
+        self.edits = tables.edits
+        self.use_cache = True
+        self.fetcher: Fetcher | None = None
+
+
+class Plan:
+    """One walk over a batch. Sequence i ends up with positions [starts[i], ends[i]); places are indexes into it."""
+
+    __slots__ = (
+        "_available", "_blocked", "_budget", "_copying", "_full_budget", "_geometry", "_growth", "_leaving", "_planner",
+        "_reserved", "admitted", "chunks", "claims", "copies", "ends", "num_running", "starts", "starved", "swaps",
+        "waiting",
+    )  # fmt: skip
+
+    def __init__(self, planner: Planner, starts: NDArray[np.int64], ends: NDArray[np.int64], budget: int) -> None:
+        self._planner = planner
+        self._geometry = planner.index.geometry
+        self._budget = self._full_budget = budget
+        self._available = planner.index.allocator.num_available  # Less what this step has been promised.
+        self._reserved = 0  # What the sequences so far will need in later steps.
+        self._blocked = False
+        self._growth: list[tuple[SequenceState, int]] = []
+        self._copying: list[tuple[SequenceState, int]] = []
+        self._leaving: dict[int, tuple[int, int]] = {}  # A shared tail: how many copy it away, and their longest use.
+        self.starts = starts
+        self.ends = ends
+        self.num_running = 0
+        self.chunks: list[int] = []  # The places of those that do more, or less, than decode their last token.
+        self.starved: list[int] = []
+        self.waiting: list[int] = []
+        self.admitted: dict[SequenceState, int] = {}
+        self.swaps: dict[SequenceState, Swap] = {}
+        self.claims = Claims()
+        self.copies: list[tuple[int, int]] = []
+
+    def walk(self, states: list[SequenceState], places: list[int], caps: list[int] | None) -> None:
+        """Decide on the sequences at `places`. Those between them decode one token while the budget lasts."""
+        rows, size, groups = self._planner.rows, self._geometry.block_size, self._geometry.groups
+        room, planned, growth = rows.room, rows.planned, self._growth
+        cursor = 0
+        for place in [*places, len(states)]:
+            decoding = place - cursor
+            if decoding >= self._budget or place == len(states):
+                decoding = min(decoding, max(self._budget, 0))
+                self.num_running += decoding
+                self.ends[cursor + decoding :] = self.starts[cursor + decoding :]
+                break
+            self._budget -= decoding
+            self.num_running += decoding
+            cursor, state = place + 1, states[place]
+            if self._blocked and not state.admitted:
+                continue
+            row, cap = state.row, self._budget if caps is None else min(caps[place], self._budget)
+            start = planned[row]
+            if room[row] == start == len(state.tokens) - 1 and cap and self._available >= groups:
+                # It decodes into a new column. This is one sequence in every `block_size`, so it is kept short.
+                growth.append((state, groups))
+                room[row] = start + size
+                self.ends[place] = start + 1
+                self._available -= groups
+                self._budget -= 1
+                self.num_running += 1
+            elif start < len(state.tokens):
+                self._consider(place, state, start, cap)
+        self._take_blocks()
+
+    def _consider(self, place: int, state: SequenceState, start: int, cap: int) -> None:
+        if cap:
+            whole = state.whole_ranges()
+            if state.admitted:
+                self._continue(place, state, start, cap, whole)
+            else:
+                self._admit(place, state, cap, whole)
+        if state.admitted and state.planned < len(state.tokens):
+            self._reserved += self._still_needed(state)
+
+    def _admit(self, place: int, state: SequenceState, cap: int, whole: list[Range]) -> None:
+        planner, spare = self._planner, self._available - self._reserved
+        offer = quote(planner.index, state, state.hit_limit if planner.use_cache else 0, whole, spare)
+        if owner := self._owner_of_next_column(state, offer.hit.length):
+            self.waiting.append(place)
+            # It keeps its place in the queue, for the blocks that the two will not share.
+            shared = owner.agrees_until(state, state.hit_limit) // self._geometry.block_size
+            own = (self._geometry.columns(len(state.tokens)) - shared) * self._geometry.groups
+            self._reserved += min(own, offer.peak)
+        elif planner.fetcher is not None and self._is_loading(planner.fetcher, state, offer.hit):
+            self.waiting.append(place)
+        elif offer.peak > spare:
+            self._starve(place)
+        elif planner.fetcher is not None and self._fetches(planner.fetcher, state, offer.hit, spare):
+            self.waiting.append(place)
+        elif self._start_from(place, state, offer, cap, whole, spare):
+            self.admitted[state] = len(state.tokens)
+
+    def _continue(self, place: int, state: SequenceState, start: int, cap: int, whole: list[Range]) -> None:
+        if self._could_hit_more(state, start) and self._skips_or_waits(place, state, start, cap, whole):
+            return
+        end = self._chunk_end(state, start, cap, whole)
+        if end > start:
+            must_copy = self._tail_is_shared(state, start)
+            end = self._fit(start, end, must_copy, whole, self._available)
+            if end > start:
+                self._grant(place, state, start, end, must_copy)
+            else:
+                self._starve(place)
+
+    def _could_hit_more(self, state: SequenceState, start: int) -> bool:
+        """Whether it is between two chunks of a prefill, with all that it has computed published."""
+        column, size = start // self._geometry.block_size, self._geometry.block_size
+        is_published = state.tip is not None and state.tip.end == column
+        return is_published and state.hit_limit >= (column + 1) * size and not self._planner.pipeline.containing(state)
+
+    def _skips_or_waits(self, place: int, state: SequenceState, start: int, cap: int, whole: list[Range]) -> bool:
+        """Since its last chunk, others may have computed the next one, or begun to."""
+        size, tip, offer = self._geometry.block_size, state.tip, None
+        if tip is not None and tip.children and state.key(tip.end * size, (tip.end + 1) * size) in tip.children:
+            offer = quote(self._planner.index, state, state.hit_limit, whole, self._available)
+            offer = offer if offer.hit.length > start and offer.peak <= self._available else None
+        if self._owner_of_next_column(state, offer.hit.length if offer else start):
+            self.waiting.append(place)
+            return True
+        if offer is not None:
+            self._start_from(place, state, offer, cap, whole, self._available)
+        return offer is not None
+
+    def _start_from(
+        self, place: int, state: SequenceState, offer: Quote, cap: int, whole: list[Range], spare: int
+    ) -> bool:
+        """Give `state` its hit and a first chunk, unless the budget has no room for the chunk."""
+        planner, hit, size = self._planner, offer.hit, self._geometry.block_size
+        start, must_copy = hit.length, hit.length % size > 0
+        end = self._fit(start, self._chunk_end(state, start, cap, whole), must_copy, whole, spare - offer.newly_held)
+        if end == start:
+            return False
+        held = planner.index.allocator.num_held
+        planner.holdings.adopt(state, hit if planner.use_cache else None)
+        self._available -= planner.index.allocator.num_held - held
+        self.starts[place] = start
+        self._grant(place, state, start, end, must_copy)
+        if state.store and start // size < hit.matched < self._geometry.columns(end):
+            self.claims.add(state, hit.matched, size)
+        return True
+
+    def _fetches(self, fetcher: Fetcher, state: SequenceState, hit: Hit, spare: int) -> bool:
+        allocator = self._planner.index.allocator
+        held = allocator.num_held
+        waits = fetcher.fetch(state, hit, spare)
+        self._available -= allocator.num_held - held
+        return waits
+
+    def _owner_of_next_column(self, state: SequenceState, position: int) -> SequenceState | None:
+        """The sequence, in this step or an open one, that computes what `state` could hit next."""
+        flights, size = self._planner.pipeline.flights, self._geometry.block_size
+        if (self.claims or flights) and (position // size + 1) * size <= state.hit_limit:
+            for claims in (self.claims, *(flight.claims for flight in flights)):
+                if claims and (owner := claims.owner(state, position // size, size)):
+                    return owner
+        return None
+
+    def _is_loading(self, fetcher: Fetcher, state: SequenceState, hit: Hit) -> bool:
+        column = hit.length // self._geometry.block_size
+        return (column + 1) * self._geometry.block_size <= state.hit_limit and fetcher.is_loading(state, column)
+
+    def _chunk_end(self, state: SequenceState, start: int, cap: int, whole: list[Range]) -> int:
+        end = min(len(state.tokens), start + cap)
+        for first, last in whole:
+            if first < end < last:
+                is_first_work = self._budget == self._full_budget
+                return first if first > start else last if is_first_work else start
+        return end
+
+    def _fit(self, start: int, end: int, must_copy: bool, whole: list[Range], available: int) -> int:
+        """`end` if there are blocks for it. If not, where a windowed sequence can get to, or `start`."""
+        geometry = self._geometry
+        reach = (geometry.columns(start) + available // geometry.groups - must_copy) * geometry.block_size
+        if end <= reach:
+            return end
+        if not geometry.windowed:
+            return start
+        return max(start, next((first for first, last in whole if first < reach < last), reach))
+
+    def _tail_is_shared(self, state: SequenceState, start: int) -> bool:
+        groups, (column, offset) = self._geometry.groups, divmod(start, self._geometry.block_size)
+        if not offset:
+            return False
+        tail = state.table[column * groups : (column + 1) * groups]
+        # The last to stay may write in place, but not over what the others would need back after an abort.
+        leavers, longest = self._leaving.get(tail[0], (0, 0))
+        may_write = self._planner.index.allocator.may_write
+        return start < longest or not all(may_write(block, 1 + leavers) for block in tail)
+
+    def _grant(self, place: int, state: SequenceState, start: int, end: int, must_copy: bool) -> None:
+        geometry, rows = self._geometry, self._planner.rows
+        size, groups, columns = geometry.block_size, geometry.groups, geometry.columns(end)
+        count = columns * groups - len(state.table)
+        if count:
+            self._growth.append((state, count))
+        if must_copy:
+            self._copying.append((state, start // size))
+            tail = state.table[start // size * groups]
+            leavers, longest = self._leaving.get(tail, (0, 0))
+            self._leaving[tail] = leavers + 1, max(longest, start)
+        self._available -= count + must_copy * groups
+        self._budget -= end - start
+        self.num_running += 1
+        self.ends[place] = rows.planned[state.row] = end
+        rows.room[state.row] = columns * size if end == len(state.tokens) else NO_ROOM
+        self.chunks.append(place)
+        if state.store:
+            self.claims.add(state, start // size, size)
+
+    def _starve(self, place: int) -> None:
+        # Blocks that transfers hold come back by themselves, so the host must not preempt for them.
+        fetcher = self._planner.fetcher
+        (self.waiting if fetcher is not None and fetcher.holds_blocks else self.starved).append(place)
+        self._blocked = True
+
+    def _still_needed(self, state: SequenceState) -> int:
+        geometry, length = self._geometry, len(state.tokens)
+        have = geometry.columns(state.planned) * geometry.groups
+        needed = geometry.columns(length) * geometry.groups - have
+        if geometry.windowed:
+            held = have - geometry.blocks_behind(state.slid)
+            needed = min(needed, max(0, geometry.peak(length, state.whole_ranges()) - held))
+        return needed
+
+    def _take_blocks(self) -> None:
+        planner, groups = self._planner, self._geometry.groups
+        total = sum([count for _, count in self._growth]) + len(self._copying) * groups
+        blocks: Ints = planner.evictor.take(total) if total else array("i")
+        at, edits = 0, planner.edits
+        for state, count in self._growth:
+            table = state.table
+            edits.append((state, len(table), len(table) + count))
+            table += blocks[at : at + count]
+            at += count
+        for state, column in self._copying:
+            sources = planner.holdings.replace(state, column, blocks[at : at + groups])
+            self.swaps[state] = Swap(column, sources)
+            self.copies += zip(sources, blocks[at : at + groups])
+            at += groups

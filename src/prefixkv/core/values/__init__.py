@@ -1,0 +1,1 @@
+"""What KV depends on: tokens, prompts, digests and the hash chain."""

@@ -1,0 +1,115 @@
+"""Turns the containers that hosts keep token ids in into one checked form, `array("i")`."""
+
+from __future__ import annotations
+
+import marshal
+from array import array
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefixkv.core.values.checks import MAX_INT32, check_int, describe
+from prefixkv.errors import InvalidTypeError, InvalidValueError
+
+MAX_TOKENS = 2**24
+
+Ints: TypeAlias = "array[int]"
+TokensLike: TypeAlias = Any
+"""A list, tuple, range, `array`, 1-D numpy array or CPU tensor of ints."""
+
+_FEW = 12  # Up to here a Python loop beats the fixed cost of numpy.
+
+
+def as_numpy(ints: Ints) -> NDArray[np.int32]:
+    """A view, which stops `ints` from being resized while it lives."""
+    return np.frombuffer(ints, np.int32)
+
+
+def as_ints(values: NDArray[Any]) -> Ints:
+    """A copy of 1-D `values`, which fit in int32."""
+    ints = array("i")
+    ints.frombytes(np.ascontiguousarray(values, np.int32).data.cast("B") if len(values) else b"")
+    return ints
+
+
+def read_tokens(tokens: TokensLike) -> Ints:
+    """Check and copy token ids, of which there may be none."""
+    if isinstance(tokens, (list, tuple, range)):
+        return _read_list(tokens)
+    if isinstance(tokens, np.ndarray):
+        return _read_array(tokens)
+    if isinstance(tokens, (str, bytes, bytearray)):
+        raise InvalidTypeError(f"tokens must be ids, not text: tokenize {describe(tokens)} first")
+    if hasattr(tokens, "keys"):
+        raise InvalidTypeError("tokens must be ids, not a mapping: from a tokenizer's output, pass its 'input_ids'")
+    if getattr(tokens, "is_cpu", True) is False:
+        raise InvalidTypeError(f"tokens must be on the CPU, not on {tokens.device}: pass tokens.cpu()")
+    if isinstance(tokens, array) or hasattr(tokens, "__array__"):
+        try:
+            values = np.asarray(tokens)
+        except (TypeError, RuntimeError) as error:
+            raise InvalidTypeError(f"tokens must be a dense array of ints, not {describe(tokens)}") from error
+        return _read_array(values)
+    raise InvalidTypeError(f"tokens must be a list, tuple, array or 1-D tensor of ints, not {describe(tokens)}")
+
+
+def read_one_or_more(tokens: TokensLike) -> Ints:
+    """As `read_tokens`, and a bare id counts as one token."""
+    if isinstance(tokens, (int, float)) or getattr(tokens, "ndim", None) == 0:
+        return array("i", (check_int("a token id", tokens, 0),))
+    return read_tokens(tokens)
+
+
+def check_length(length: int) -> None:
+    if length > MAX_TOKENS:
+        raise InvalidValueError(f"{length} tokens are more than the limit of {MAX_TOKENS} for one sequence")
+
+
+def _read_list(tokens: list[Any] | tuple[Any, ...] | range) -> Ints:
+    count = len(tokens)
+    if count <= _FEW:
+        for token in tokens:
+            if type(token) is not int or not 0 <= token <= MAX_INT32:
+                return _read_each(tokens)
+        return array("i", tokens)
+    check_length(count)
+    if type(tokens[0]) is not int:
+        return _read_each(tokens)
+    # marshal is the standard library's fastest walk over a list. After a 5-byte header, format 2 writes each
+    # plain int32 as "i" and four bytes, so its tags are a type check too. Anything else takes the slow path.
+    try:
+        packed = marshal.dumps(tokens if type(tokens) is list else list(tokens), 2)
+    except ValueError:
+        return _read_each(tokens)
+    if packed[5::5] != b"i" * count:
+        return _read_each(tokens)
+    values = np.ndarray(count, "<i4", packed, 6, (5,)).astype(np.int32)
+    return as_ints(values) if values[values.argmin()] >= 0 else _read_each(tokens)
+
+
+def _read_each(tokens: Any) -> Ints:
+    ints = array("i")
+    for position, token in enumerate(tokens):
+        if isinstance(token, (list, tuple)) or getattr(token, "ndim", 0) > 0:
+            raise InvalidTypeError(
+                f"tokens must be flat, but position {position} is nested: pass one row, such as tokens[0]"
+            )
+        ints.append(check_int(f"the token id at position {position}", token, 0))
+    return ints
+
+
+def _read_array(values: NDArray[Any]) -> Ints:
+    if values.ndim != 1:
+        remedy = ": pass one row, such as tokens[0]" if values.ndim == 2 else ""
+        raise InvalidValueError(f"tokens must be 1-D, not of shape {list(values.shape)}{remedy}")
+    if not len(values):
+        return array("i")
+    if values.dtype.kind not in "iu":
+        raise InvalidTypeError(f"token ids must be ints, not {values.dtype}")
+    check_length(len(values))
+    if values[position := values.argmin()] < 0 or (
+        values.dtype != np.int32 and int(values[position := values.argmax()]) > MAX_INT32
+    ):
+        check_int(f"the token id at position {position}", int(values[position]), 0)
+    return as_ints(values)
