@@ -22,6 +22,8 @@ SAVED = {
     "cr": TEXT.replace("\n", "\r").encode(),
     "crlf twice converted": TEXT.replace("\n", "\r\r\n").encode(),
     "stray blanks": ("\n" + TEXT.replace("\n", " \n") + "\n\n\x1a").encode(),
+    "no-break spaces": TEXT.replace(" ", "\xa0").encode(),
+    "colour codes": f"\x1b[1;32m{TEXT}\x1b[0m".encode(),
     "decomposed": unicodedata.normalize("NFD", TEXT).encode(),
 }
 

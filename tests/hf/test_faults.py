@@ -139,7 +139,7 @@ def test_a_fault_between_two_layers_publishes_only_earlier_steps(model, fault, e
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("streaming", [False, True])
-def test_ctrl_c_at_any_line_of_the_manager_or_the_engine(model, streaming):
+def test_ctrl_c_at_lines_all_through_the_manager_and_the_engine(model, streaming):
     prompts = [tokens(9), tokens(8) + tokens(3, 1)]
     answers = [expected(model, prompt, 3) for prompt in prompts]
     engine = small_engine(model, num_blocks=4)
@@ -152,9 +152,12 @@ def test_ctrl_c_at_any_line_of_the_manager_or_the_engine(model, streaming):
             nonlocal lines
             if not frame.f_globals.get("__name__", "").startswith(("prefixkv.core", "prefixkv.hf")):
                 return None
-            lines += 1
-            if lines == target:
-                interrupt()
+            if frame.f_code.co_name == "__del__":  # Earlier attempts' tracebacks are collected at any time.
+                return None
+            if event == "line":  # Raising at a yield's "return" event would skip its `finally`, as no signal can.
+                lines += 1
+                if lines == target:
+                    interrupt()
             return trace
 
         engine.manager.clear()

@@ -245,5 +245,6 @@ def test_smolvlm_answers_a_b_a():
         result = run(engine, messages, images=[images[colour]])
         assert result.prompt_token_ids + result.token_ids == answers[colour]
         assert colour in result.text.lower()
-    assert (result.num_cached, len(tower)) == (80, 2)
+    # The last token must be computed, so the hit ends a block early, inside the image.
+    assert (len(result.prompt_token_ids), result.num_cached, len(tower)) == (80, 64, 2)
     assert run(engine, text, 1, images=[images["red"]]).prompt_token_ids == result.prompt_token_ids

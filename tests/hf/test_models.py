@@ -8,7 +8,7 @@ import transformers
 
 from prefixkv import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.hf import Engine
-from tests.hf.helpers import expected, run, run_all, small_engine, tiny, tokens
+from tests.hf.helpers import SIZES, expected, run, run_all, small_engine, tiny, tokens
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 32, "v_head_dim": 32}
@@ -53,6 +53,17 @@ def test_what_cannot_run_is_refused_with_the_reason(kind, changes, reason):
     with pytest.raises(InvalidValueError, match=f"cannot run {type(model).__name__}: .*({reason})"):
         small_engine(model)
     assert model.config._attn_implementation == "eager"
+
+
+def test_other_vision_models_run_on_text_only():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config={**SIZES, "sliding_window": 6}, vision_config=vision)
+    torch.manual_seed(0)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    engine = small_engine(model)
+    assert run(engine, tokens(25)).token_ids == expected(model, tokens(25))
+    with pytest.raises(InvalidValueError, match="this is gemma3"):
+        run(engine, tokens(25), images=["cat.png"])
 
 
 def test_tokens_that_mix_outside_attention_are_found_by_running_the_model(model):

@@ -52,6 +52,10 @@ class Loop:
             return
         for sequence in self._open.pop(call):
             sequence.close()
+        # Free them now: Python would swallow a Ctrl-C that came during their finalizers at some later collection.
+        for task in call.tasks:
+            for job in task.jobs:
+                vars(job).pop("sequence", None)
         while self._tiers is not None and self._tiers.pump(wait=True):
             pass  # Until the copies out of the pool end, they hold blocks.
 

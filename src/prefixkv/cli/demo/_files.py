@@ -26,6 +26,7 @@ _FORMATS = {
     b"\x1f\x8b": "compressed",
 }
 _BINARY = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
+_INVISIBLE = re.compile(r"\ufeff|\x1b\[[0-9;]*m|(?<!\r)\r+(?=\n)")  # Marks, colour codes, and the CR of CRLF.
 
 
 class Document(NamedTuple):
@@ -69,5 +70,6 @@ def _encodings(data: bytes) -> list[str]:
 
 def _tidy(text: str) -> str:
     """Drop what nobody sees, since each stray character would cost a token."""
-    text = unicodedata.normalize("NFC", re.sub("\r*\n", "\n", text).replace("\ufeff", ""))
+    text = _INVISIBLE.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
+    text = unicodedata.normalize("NFC", text)
     return "\n".join(line.rstrip() for line in text.splitlines()).strip("\n")

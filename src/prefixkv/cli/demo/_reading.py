@@ -13,7 +13,7 @@ _ABOUT_OURS = [
     "Who founded the field station?",
     "What is the name of the supply boat?",
     "How many pairs of puffins nest on the island?",
-    "On which days is bread baked?",
+    "Where does the electricity come from?",
 ]
 _ABOUT_ANY = [
     "What is this text about?",
