@@ -93,6 +93,7 @@ def main():
     panels["Decode of 256, µs per step"] = decode(256, 320, rounds)
     decode(1, 3200, rounds)
     short_prompts(rounds)
+    gc.unfreeze()
     if arguments.plot:
         plot(panels, arguments.plot)
 
