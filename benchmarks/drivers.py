@@ -20,7 +20,7 @@ class PrefixKV:
         self.batch = []
 
     def native(self, tokens):
-        return tokens
+        return tokens.copy()  # Fresh in the CPU's cache, as a peer's converted copy is.
 
     def serve(self, tokens, **fields):
         sequence = self.manager.open(Prompt(tokens, **fields))

@@ -26,7 +26,7 @@ class Vllm:
         self.manager = KVCacheManager(config, 2**20, block_size, block_size)
 
     def native(self, tokens):
-        return tokens
+        return tokens.copy()
 
     def admit(self, tokens):
         self.served += 1

@@ -267,7 +267,7 @@ class BlockManager:
                 if state.closed:
                     raise StateError(f"sequence {place} is closed: take it off the list")
             batch = Batch(states)
-            if len(batch.places) < len(states):
+            if len(states) > 1 and len(batch.places) < len(states):
                 place = next(batch.places[s] for place, s in enumerate(states) if batch.places[s] != place)
                 raise InvalidValueError(f"sequence {place} is repeated: pass each sequence once")
             rows.remember(batch)

@@ -86,7 +86,7 @@ class Sequence:
         length = len(state.tokens)
         check_length(length + n)
         state.unknown += range(length, length + n)
-        self._lifecycle.append(state, array("i", (0,)) * n, False)
+        self._lifecycle.append(state, array("I", (0,)) * n, False)
 
     def resolve(self, tokens: TokensLike) -> None:
         """Give the ids of the oldest unknown tokens. Raises `InvalidValueError` if there are fewer of those."""

@@ -105,7 +105,7 @@ class Step:
             is_open = [not sequence._state.closed for sequence in ready]
             batch = Batch([sequence._state for sequence in compress(ready, is_open)])
             if len(ids) == len(ready):
-                ids = array("i", compress(ids, is_open))
+                ids = array("I", compress(ids, is_open))
             elif len(ids) != len(batch.states):
                 raise InvalidValueError(f"step.append needs a token for each of {len(ready)} ready, not {len(ids)}")
         self._appended = True

@@ -14,7 +14,7 @@ from tests.core.machine.world import ACTIONS, World
 @contextmanager
 def large_scale_paths():
     """Send small cases down the code paths that are otherwise taken only by large ones."""
-    limits = {"cache.allocator._FEW": 0, "cache.geometry._FEW": 0}
+    limits = {"cache.allocator._FEW": 0, "cache.geometry._FEW": 0, "scheduling.state._FEW": 0}
     limits |= {
         f"scheduling.tables._{name}": value for name, value in [("FEW", 1), ("COPY_BYTES", 0), ("EXACT_WIDTH", 2)]
     }

@@ -7,12 +7,13 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.values.tokens import Ints, as_ints
+from prefixkv.core.values.tokens import Ints, as_ints, as_numpy
 
 INDEXED = 1
 HOLD = 2
 
-_FEW = 32  # Up to here a Python loop beats the fixed cost of numpy.
+_FEW = 40  # Up to here a Python loop beats the fixed cost of numpy.
+_AS_ARRAY = [np.array(amount, np.int32) for amount in range(HOLD + 1)]  # numpy is slow to take a Python int.
 
 
 def _ids(blocks: Ints) -> NDArray[np.intp]:
@@ -46,7 +47,7 @@ class Allocator:
         self.num_held += count
         blocks = self.free[self.num_free : self.num_free + count]
         if count > _FEW:
-            self.use[_ids(blocks)] = HOLD
+            self.use[_ids(blocks)] = _AS_ARRAY[HOLD]
         else:
             use = self._use
             for block in blocks:
@@ -57,8 +58,8 @@ class Allocator:
         if len(blocks) > _FEW:
             ids = _ids(blocks)
             before = self.use[ids]
-            self.num_held += int(np.count_nonzero(before < HOLD))
-            self.use[ids] = before + HOLD
+            self.num_held += int(np.count_nonzero(before < _AS_ARRAY[HOLD]))
+            self.use[ids] = before + _AS_ARRAY[HOLD]
         else:
             use = self._use
             for block in blocks:
@@ -71,7 +72,7 @@ class Allocator:
 
     def index(self, blocks: Ints) -> None:
         if len(blocks) > _FEW:
-            self.use[_ids(blocks)] += INDEXED
+            self.use[_ids(blocks)] += _AS_ARRAY[INDEXED]
         else:
             use = self._use
             for block in blocks:
@@ -82,7 +83,7 @@ class Allocator:
 
     def count_unheld(self, blocks: Ints) -> int:
         if len(blocks) > _FEW:
-            return int(np.count_nonzero(self.use[_ids(blocks)] < HOLD))
+            return int(np.count_nonzero(self.use.take(as_numpy(blocks)) < _AS_ARRAY[HOLD]))
         use = self._use
         return len([block for block in blocks if use[block] < HOLD])
 
@@ -98,12 +99,15 @@ class Allocator:
         """Free the blocks that nothing uses any more, and count those that nothing holds."""
         if len(blocks) > _FEW:
             ids = _ids(blocks)
-            after = self.use[ids] - amount
-            self.use[ids] = after
-            if not np.count_nonzero(after):
+            self.use[ids] = after = self.use[ids] - _AS_ARRAY[amount]
+            in_use = np.count_nonzero(after)
+            if not in_use:
                 freed, unheld = blocks, len(blocks)
             else:
-                freed, unheld = as_ints(ids[after == 0]), int(np.count_nonzero(after < HOLD))
+                # Mostly it is only a sequence's unfilled last block that comes free.
+                is_a_tail = len(blocks) - in_use == (not after.item(-1))
+                freed = blocks[in_use:] if is_a_tail else as_ints(ids[after == 0])
+                unheld = int(np.count_nonzero(after < _AS_ARRAY[HOLD]))
         else:
             use, freed, unheld = self._use, array("i"), 0
             for block in blocks:

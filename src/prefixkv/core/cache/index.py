@@ -57,7 +57,7 @@ class Index:
         """The root of `scope`, made if need be. It lasts while it is pinned or has children."""
         root = self.roots.get(scope.key)
         if root is None:
-            root = self.roots[scope.key] = Run(scope, array("i"), (), 0, array("i"), 0, 0)
+            root = self.roots[scope.key] = Run(scope, array("I"), (), 0, array("i"), 0, 0)
             for owner in _owners(scope):
                 self.roots_by_owner.setdefault(owner, {})[root] = None
         return root

@@ -33,4 +33,6 @@ class History:
         """The blocks on both sides of the cut. Hashing all that precedes it would slow eviction down."""
         size = self._block_size
         cut = column * size
+        if before is after and cut and not after.spans:
+            return hash_block(after.scope.key + after.key(cut - size, cut + size), column)
         return hash_block(after.scope.key + before.key(max(0, cut - size), cut) + after.key(cut, cut + size), column)

@@ -28,7 +28,7 @@ class BlocksStored:
     start: int
     """The position of the first token."""
     token_ids: Ints
-    """The tokens of all the blocks, as an `array` of int32."""
+    """The tokens of all the blocks, as an `array` of 32-bit ints."""
     adapter: str | int | None
     """The adapter's name."""
     salt_digest: bytes | None

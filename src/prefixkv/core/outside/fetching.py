@@ -113,7 +113,7 @@ class TierFetcher:
         as_numpy(table)[missing] = blocks
         loader.table = table
         loader.rewind(length, 0)
-        self._claims.add(loader, hit.length // geometry.block_size, geometry.block_size)
+        self._claims.add(loader, hit.length // geometry.block_size)
         keys, tags = name_entries(parts.model, geometry, loader, missing.tolist())
         self._ledger.post("load", keys, tags, blocks, on_finish=partial(self._publish, loader, fetch, missing))
         return True

@@ -21,18 +21,29 @@ class Quote(NamedTuple):
 
 
 def quote(index: Index, content: Content, limit: int, whole: list[Range], available: int) -> Quote:
-    """The best hit and its cost. A partial hit needs a block more, so it is given up if only that does not fit."""
-    best = _price(index, content, find_hit(index, content, limit, index.partial_hits), whole)
-    if best.peak > available and best.hit.length % index.geometry.block_size:
-        aligned = _price(index, content, find_hit(index, content, limit, False), whole)
-        if aligned.peak <= available:
-            return aligned
-    return best
+    """The best hit, and its cost or a bound on it that fits in `available`."""
+    hit, geometry = find_hit(index, content, limit, index.partial_hits), index.geometry
+    most = (geometry.columns(len(content.tokens)) + 1) * geometry.groups
+    if most <= available and not geometry.windowed:
+        return Quote(hit, len(hit.table), most, most)  # No need to count who holds what.
+    return _exact_quote(index, content, hit, limit, whole, available)
 
 
 def quote_prompt(index: Index, prompt: Content) -> Quote:
     """What a new request for `prompt` would be offered now."""
-    return quote(index, prompt, len(prompt.tokens) - 1, prompt.atomic_ranges(), index.allocator.num_available)
+    limit = len(prompt.tokens) - 1
+    hit = find_hit(index, prompt, limit, index.partial_hits)
+    return _exact_quote(index, prompt, hit, limit, prompt.atomic_ranges(), index.allocator.num_available)
+
+
+def _exact_quote(index: Index, content: Content, hit: Hit, limit: int, whole: list[Range], available: int) -> Quote:
+    """A partial hit needs a block more, so it is given up if only that does not fit."""
+    best = _price(index, content, hit, whole)
+    if best.peak > available and hit.length % index.geometry.block_size:
+        aligned = _price(index, content, find_hit(index, content, limit, False), whole)
+        if aligned.peak <= available:
+            return aligned
+    return best
 
 
 def _price(index: Index, content: Content, hit: Hit, whole: list[Range]) -> Quote:

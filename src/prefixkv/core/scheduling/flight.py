@@ -16,23 +16,33 @@ from prefixkv.core.values.tokens import Ints
 ClaimKey = tuple[bytes, int, bytes]
 
 
-class Claims(dict[ClaimKey, list[SequenceState]]):
+class Claims:
     """Who is filling which column, so that others can wait for it and not compute it again."""
 
-    def add(self, state: SequenceState, column: int, block_size: int) -> None:
-        if (column + 1) * block_size <= state.final:
-            self.setdefault(_claim_key(state, column, block_size), []).append(state)
+    __slots__ = ("_by_key", "_unsorted")
+
+    def __init__(self) -> None:
+        self._unsorted: list[tuple[SequenceState, int]] = []  # Most claims end before anyone asks.
+        self._by_key: dict[ClaimKey, list[SequenceState]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._unsorted or self._by_key)
+
+    def add(self, state: SequenceState, column: int) -> None:
+        self._unsorted.append((state, column))
 
     def discard(self, state: SequenceState) -> None:
-        for key in [key for key, states in self.items() if state in states]:
-            self[key].remove(state)
-            if not self[key]:
-                del self[key]
+        self._unsorted = [claim for claim in self._unsorted if claim[0] is not state]
+        remaining = {key: [each for each in states if each is not state] for key, states in self._by_key.items()}
+        self._by_key = {key: states for key, states in remaining.items() if states}
 
     def owner(self, content: Content, column: int, block_size: int) -> SequenceState | None:
         """A sequence that is filling this column of `content`, and will publish it."""
+        for state, claimed in self._unsorted:
+            self._by_key.setdefault(_claim_key(state, claimed, block_size), []).append(state)
+        self._unsorted.clear()
         end = (column + 1) * block_size
-        for state in self.get(_claim_key(content, column, block_size), ()):
+        for state in self._by_key.get(_claim_key(content, column, block_size), ()):
             is_filling = state.planned > end - block_size and state.computed < end <= state.final
             if is_filling and state.store and state.agrees_until(content, end) == end:
                 return state

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,14 +61,15 @@ class Layout:
             if offset + len(positions) <= size:
                 first = tables.item(column) * size + offset
                 return np.arange(first, first + len(positions), dtype=np.int64)
-            # Each block's slots are its positions plus a constant.
-            shifts = (tables[0, column:] - np.arange(column, width, dtype=np.int64)) * size
-            return shifts.repeat(size)[offset : offset + len(positions)] + positions
+            return _all_slots(tables[0, column:], size)[offset : offset + len(positions)]
         columns = positions // size
-        rows = np.arange(count, dtype=np.int64) * width
+        rows = np.arange(0, count * width, width or 1, dtype=np.int64)
         if len(positions) > count:
             rows = rows.repeat(self.query_start[1:] - self.query_start[:-1])
-        slots: NDArray[np.int64] = (tables.ravel()[rows + columns] - columns) * size + positions
+        slots: NDArray[np.int64] = tables.take(rows + columns).astype(np.int64)
+        slots -= columns
+        slots *= size
+        slots += positions
         return slots
 
     def csr(self, group: int = 0) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
@@ -84,3 +86,18 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"<Layout: {len(self.seq_lens)} sequences, {len(self.token_ids)} tokens>"
+
+
+def _all_slots(blocks: NDArray[np.int32], size: int) -> NDArray[np.int64]:
+    """Every slot of `blocks`. numpy is slow on short rows, so the offsets are added over rows of many blocks."""
+    slots: NDArray[np.int64] = np.multiply(blocks, size, dtype=np.int64).repeat(size)
+    offsets = _offsets(size)
+    for at in range(0, len(slots), len(offsets)):
+        row = slots[at : at + len(offsets)]
+        row += offsets[: len(row)]
+    return slots
+
+
+@lru_cache(8)
+def _offsets(size: int) -> NDArray[np.int64]:
+    return np.arange(max(1, 2**13 // size) * size, dtype=np.int64) % size

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from bisect import bisect_left
 from collections import deque
 from dataclasses import replace
@@ -13,7 +12,7 @@ from prefixkv.core.scheduling.holdings import Holdings
 from prefixkv.core.scheduling.state import NO_ROOM, Batch, Rows, SequenceState
 from prefixkv.core.stats import Counters
 from prefixkv.core.values.content import Span, spans_within
-from prefixkv.core.values.tokens import Ints, as_numpy
+from prefixkv.core.values.tokens import Ints
 
 
 class Lifecycle:
@@ -34,29 +33,25 @@ class Lifecycle:
     # Steps
 
     def append_sampled(self, flight: Flight, batch: Batch, tokens: Ints) -> None:
-        rows = self._rows
-        lengths = rows.lengths[batch.rows]
-        flight.note_append(batch, lengths)
-        rows.lengths[batch.rows] = lengths + 1
-        rows.lasts[batch.rows] = as_numpy(tokens)
-        deque(map(array.append, batch.tokens, tokens), 0)  # A loop with no Python frames.
+        flight.note_append(batch, self._rows.append_to_each(batch, tokens))
 
     def commit(self, flight: Flight) -> None:
         """End the oldest open step."""
         rows, advance = self._rows, self._holdings.advance
-        batch, ends = flight.batch, flight.ends
         flight.outcome = "committed"
         del self.pipeline.flights[0]
-        for swap in flight.swaps.values():
-            self._allocator.release(swap.sources)
-        for state, length in flight.admitted.items():
-            self._count_admission(state, length)
-        rows.computeds[batch.rows] = ends
-        for place in (ends >= rows.dues[batch.rows]).nonzero()[0].tolist():
-            advance(batch.states[place], ends.item(place))
-        for state, (_, end) in flight.riders.items():
-            rows.computed[state.row] = end
+        if flight.swaps:
+            for swap in flight.swaps.values():
+                self._allocator.release(swap.sources)
+        if flight.admitted:
+            for state, length in flight.admitted.items():
+                self._count_admission(state, length)
+        for state, end in rows.mark_computed(flight.batch, flight.ends):
             advance(state, end)
+        if flight.riders:
+            for state, (_, end) in flight.riders.items():
+                rows.computed[state.row] = end
+                advance(state, end)
         if self.pipeline.deferred:
             self._release_deferred()
 

@@ -189,7 +189,7 @@ class Plan:
         self.starts[place] = start
         self._grant(place, state, start, end, must_copy)
         if state.store and start // size < hit.matched < self._geometry.columns(end):
-            self.claims.add(state, hit.matched, size)
+            self.claims.add(state, hit.matched)
         return True
 
     def _fetches(self, fetcher: Fetcher, state: SequenceState, hit: Hit, spare: int) -> bool:
@@ -202,7 +202,7 @@ class Plan:
     def _owner_of_next_column(self, state: SequenceState, position: int) -> SequenceState | None:
         """The sequence, in this step or an open one, that computes what `state` could hit next."""
         flights, size = self._planner.pipeline.flights, self._geometry.block_size
-        if (self.claims or flights) and (position // size + 1) * size <= state.hit_limit:
+        if (self.chunks or flights) and (position // size + 1) * size <= state.hit_limit:
             for claims in (self.claims, *(flight.claims for flight in flights)):
                 if claims and (owner := claims.owner(state, position // size, size)):
                     return owner
@@ -258,7 +258,7 @@ class Plan:
         rows.room[state.row] = columns * size if end == len(state.tokens) else NO_ROOM
         self.chunks.append(place)
         if state.store:
-            self.claims.add(state, start // size, size)
+            self.claims.add(state, start // size)
 
     def _starve(self, place: int) -> None:
         # Blocks that transfers hold come back by themselves, so the host must not preempt for them.
@@ -277,7 +277,7 @@ class Plan:
 
     def _take_blocks(self) -> None:
         planner, groups = self._planner, self._geometry.groups
-        total = sum([count for _, count in self._growth]) + len(self._copying) * groups
+        total = planner.index.allocator.num_available - self._available
         blocks: Ints = planner.evictor.take(total) if total else array("i")
         at, edits = 0, planner.edits
         for state, count in self._growth:

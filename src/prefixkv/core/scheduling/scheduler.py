@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from itertools import compress
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,16 +19,10 @@ from prefixkv.errors import CapacityError
 Mask = list[bool] | None
 """Which items of a list are meant; `None` for all."""
 
+Outcome = tuple[Flight, Layout, Mask, Mask, list[int], list[int]]
+"""The step; who runs, of those passed; who is ready, of those that run; the places of the starved and the waiting."""
 
-class Outcome(NamedTuple):
-    flight: Flight
-    layout: Layout
-    running: Mask
-    """Among the sequences that were passed."""
-    ready: Mask
-    """Among those that run."""
-    starved: list[int]
-    waiting: list[int]
+_RAMP = np.arange(2**16, dtype=np.int64)  # Copying a slice of it is faster than counting.
 
 
 class Scheduler:
@@ -53,21 +46,22 @@ class Scheduler:
     def plan(self, batch: Batch, budget: int, caps: list[int] | None) -> Outcome:
         planner = self._planner
         rows = planner.rows
-        starts, lengths = rows.planneds[batch.rows], rows.lengths[batch.rows]
-        unusual = (lengths - starts != 1) | (lengths > rows.rooms[batch.rows])
-        if caps is not None:
-            unusual |= np.array(caps, np.int64) == 0
-        places = unusual.nonzero()[0].tolist()
+        starts, ends = rows.planneds[batch.rows], rows.lengths[batch.rows]
+        places = rows.find_unusual(batch, starts, ends)
+        if caps is not None and 0 in caps:
+            places = sorted({*places, *(place for place, cap in enumerate(caps) if not cap)})
+            ends[places] = starts[places]
         if not places and 0 < len(starts) <= budget:
-            flight = Flight(batch, starts, lengths)
+            flight = Flight(batch, starts, ends)
             self._open(flight)
-            return Outcome(flight, self._decode_layout(flight), None, None, [], [])
+            return flight, self._decode_layout(flight), None, None, [], []
 
-        if places and lengths[lengths.argmax()] > self._always_fits:
+        lengths = rows.lengths[batch.rows]
+        if places and lengths.item(lengths.argmax()) > self._always_fits:
             for state in map(batch.states.__getitem__, places):
                 if state.planned < len(state.tokens):
                     self.check_capacity(len(state.tokens), state.whole_ranges(), state)
-        plan = Plan(planner, starts, np.where(unusual, starts, lengths), budget)
+        plan = Plan(planner, starts, ends, budget)
         plan.walk(batch.states, places, caps)
         return self._pack(batch, plan, lengths)
 
@@ -84,14 +78,14 @@ class Scheduler:
             starts, ends, lengths = starts[runs], ends[runs], lengths[runs]
         flight = Flight(batch, starts, ends)
         if not batch.states:
-            return Outcome(flight, self._empty_layout(), running, None, plan.starved, plan.waiting)
+            return flight, self._empty_layout(), running, None, plan.starved, plan.waiting
         flight.admitted, flight.swaps, flight.claims = plan.admitted, plan.swaps, plan.claims
         self._open(flight)
         layout, ready = self._chunk_layout(flight, chunks, lengths) if chunks else (self._decode_layout(flight), None)
         if plan.copies:
             layout.copies = np.array(plan.copies, np.int64)
             self._counters.copied_blocks += len(plan.copies)
-        return Outcome(flight, layout, running, ready, plan.starved, plan.waiting)
+        return flight, layout, running, ready, plan.starved, plan.waiting
 
     def _open(self, flight: Flight) -> None:
         self._planner.rows.planneds[flight.batch.rows] = flight.ends
@@ -109,7 +103,8 @@ class Scheduler:
             start, end = starts.item(), ends.item()
             is_ready = end == lengths.item()
             token_ids = as_numpy(batch.tokens[0])[start:end].astype(np.int64)
-            positions, query_start = np.arange(start, end, dtype=np.int64), np.array([0, end - start], np.int32)
+            positions = _RAMP[start:end].copy() if end <= len(_RAMP) else np.arange(start, end, dtype=np.int64)
+            query_start = np.array([0, end - start], np.int32)
             logit_rows = np.array([end - start - 1] * is_ready, np.int64)
             return self._layout(flight, token_ids, positions, query_start, logit_rows), None if is_ready else [False]
         counts, ready = ends - starts, ends == lengths

@@ -11,23 +11,28 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 import xxhash
 
 from prefixkv.core.cache.geometry import Range
 from prefixkv.core.cache.run import Run
 from prefixkv.core.values.content import Content
 from prefixkv.core.values.hashing import root_hash
-from prefixkv.core.values.tokens import Ints
+from prefixkv.core.values.tokens import Ints, as_numpy
 
 NEVER = 2**62
 NO_ROOM = -1
 MAX_BATCHES = 16
+
+_FEW = 6  # Up to here a Python loop beats the fixed cost of numpy.
+_ONE = np.ones((), np.int64)  # numpy is slow to take a Python int.
 
 
 class Rows:
@@ -57,6 +62,42 @@ class Rows:
         del self.states[row]
         self._spare.append(row)
 
+    def find_unusual(self, batch: Batch, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[int]:
+        """The places of those that do not have just one token pending, with room for it. Their ends become starts."""
+        if len(starts) > _FEW:
+            places = ((ends != starts + _ONE) | (ends > self.rooms[batch.rows])).nonzero()[0]
+            ends[places] = starts[places]
+            unusual: list[int] = places.tolist()
+            return unusual
+        unusual = []
+        for place, state in enumerate(batch.states):
+            start = self.planned[state.row]
+            if not start + 1 == len(state.tokens) <= self.room[state.row]:
+                unusual.append(place)
+                ends[place] = start
+        return unusual
+
+    def append_to_each(self, batch: Batch, tokens: Ints) -> NDArray[np.int64]:
+        """Returns the lengths before."""
+        lengths: NDArray[np.int64] = self.lengths[batch.rows]
+        if len(tokens) > _FEW:
+            self.lengths[batch.rows] = lengths + _ONE
+            self.lasts[batch.rows] = as_numpy(tokens).astype(np.int64)
+            deque(map(array.append, batch.tokens, tokens), 0)  # A loop with no Python frames.
+        else:
+            for state, token in zip(batch.states, tokens):
+                state.tokens.append(token)
+                self.length[state.row], self.last[state.row] = len(state.tokens), token
+        return lengths
+
+    def mark_computed(self, batch: Batch, ends: NDArray[np.int64]) -> list[tuple[SequenceState, int]]:
+        """Returns those that are due, with their ends."""
+        self.computeds[batch.rows] = ends
+        if len(ends) <= _FEW:
+            return [(state, end) for state, end in zip(batch.states, ends.tolist()) if end >= self.due[state.row]]
+        places = (ends >= self.dues[batch.rows]).nonzero()[0]
+        return list(zip(map(batch.states.__getitem__, places.tolist()), ends[places].tolist()))
+
     def tips(self) -> list[Run]:
         return [state.tip for state in self.states.values() if state.tip is not None]
 
@@ -77,7 +118,7 @@ class Rows:
 
     def forget_batches_with(self, state: SequenceState) -> None:
         for batch in self._batches[:]:
-            if state in batch.places:
+            if state in batch.states:
                 batch.is_current = False
                 self._batches.remove(batch)
 

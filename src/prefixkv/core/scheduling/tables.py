@@ -57,12 +57,10 @@ class _Mirror:
             place, table = places.get(state), state.table
             if place is None:
                 continue
-            if groups == 1 and last <= len(table) and table[first:last].count(HOLE) == 0:
-                flat[place * width + first : place * width + last] = table[first:last]
-            elif last - first <= _FEW:
-                for entry in range(first, min(last, width * groups)):
-                    block = table[entry] if entry < len(table) else 0
-                    flat[(entry % groups * count + place) * width + entry // groups] = max(block, 0)
+            if last - first <= _FEW:
+                for entry in range(first, last if last <= width * groups else width * groups):
+                    block = table[entry] if entry < len(table) else HOLE
+                    flat[(entry % groups * count + place) * width + entry // groups] = 0 if block == HOLE else block
             else:
                 start, stop = first // groups, -(-last // groups)
                 fresh = as_numpy(table[start * groups : stop * groups]).reshape(-1, groups).T

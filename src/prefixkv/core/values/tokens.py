@@ -1,8 +1,11 @@
-"""Turns the containers that hosts keep token ids in into one checked form, `array("i")`."""
+"""Turns the containers that hosts keep token ids in into one checked form, `array("I")`.
+
+Tokens are unsigned because CPython fills and appends to unsigned arrays several times faster. Tables of blocks, which
+have negative holes, are `array("i")`. Both fit int32.
+"""
 
 from __future__ import annotations
 
-import marshal
 from array import array
 from typing import Any, TypeAlias
 
@@ -18,7 +21,7 @@ Ints: TypeAlias = "array[int]"
 TokensLike: TypeAlias = Any
 """A list, tuple, range, `array`, 1-D numpy array or CPU tensor of ints."""
 
-_FEW = 12  # Up to here a Python loop beats the fixed cost of numpy.
+_FEW = 24  # Up to here a Python loop beats the fixed cost of numpy.
 
 
 def as_numpy(ints: Ints) -> NDArray[np.int32]:
@@ -26,10 +29,10 @@ def as_numpy(ints: Ints) -> NDArray[np.int32]:
     return np.frombuffer(ints, np.int32)
 
 
-def as_ints(values: NDArray[Any]) -> Ints:
+def as_ints(values: NDArray[Any], typecode: str = "i") -> Ints:
     """A copy of 1-D `values`, which fit in int32."""
-    ints = array("i")
-    ints.frombytes(np.ascontiguousarray(values, np.int32).data.cast("B") if len(values) else b"")
+    ints: Ints = array(typecode)
+    ints.frombytes(np.ascontiguousarray(values, np.int32).view(np.uint8).data)
     return ints
 
 
@@ -56,8 +59,10 @@ def read_tokens(tokens: TokensLike) -> Ints:
 
 def read_one_or_more(tokens: TokensLike) -> Ints:
     """As `read_tokens`, and a bare id counts as one token."""
+    if type(tokens) is list:
+        return _read_list(tokens)
     if isinstance(tokens, (int, float)) or getattr(tokens, "ndim", None) == 0:
-        return array("i", (check_int("a token id", tokens, 0),))
+        return array("I", (check_int("a token id", tokens, 0),))
     return read_tokens(tokens)
 
 
@@ -67,29 +72,27 @@ def check_length(length: int) -> None:
 
 
 def _read_list(tokens: list[Any] | tuple[Any, ...] | range) -> Ints:
-    count = len(tokens)
-    if count <= _FEW:
+    if len(tokens) <= _FEW:
         for token in tokens:
             if type(token) is not int or not 0 <= token <= MAX_INT32:
                 return _read_each(tokens)
-        return array("i", tokens)
-    check_length(count)
-    if type(tokens[0]) is not int:
-        return _read_each(tokens)
-    # marshal is the standard library's fastest walk over a list. After a 5-byte header, format 2 writes each
-    # plain int32 as "i" and four bytes, so its tags are a type check too. Anything else takes the slow path.
+        return array("I", tokens)
+    check_length(len(tokens))
+    ints = array("I")
     try:
-        packed = marshal.dumps(tokens if type(tokens) is list else list(tokens), 2)
-    except ValueError:
+        ints.fromlist(tokens if type(tokens) is list else list(tokens))
+    except (TypeError, OverflowError):
         return _read_each(tokens)
-    if packed[5::5] != b"i" * count:
+    values = as_numpy(ints)
+    lowest = values.item(values.argmin())  # Negative if one is too large.
+    # `fromlist` takes bools, which can only be among the zeros and ones.
+    if lowest < 0 or (lowest < 2 and bool in map(type, map(tokens.__getitem__, (values < 2).nonzero()[0].tolist()))):
         return _read_each(tokens)
-    values = np.ndarray(count, "<i4", packed, 6, (5,)).astype(np.int32)
-    return as_ints(values) if values[values.argmin()] >= 0 else _read_each(tokens)
+    return ints
 
 
 def _read_each(tokens: Any) -> Ints:
-    ints = array("i")
+    ints = array("I")
     for position, token in enumerate(tokens):
         if isinstance(token, (list, tuple)) or getattr(token, "ndim", 0) > 0:
             raise InvalidTypeError(
@@ -104,12 +107,13 @@ def _read_array(values: NDArray[Any]) -> Ints:
         remedy = ": pass one row, such as tokens[0]" if values.ndim == 2 else ""
         raise InvalidValueError(f"tokens must be 1-D, not of shape {list(values.shape)}{remedy}")
     if not len(values):
-        return array("i")
+        return array("I")
     if values.dtype.kind not in "iu":
         raise InvalidTypeError(f"token ids must be ints, not {values.dtype}")
     check_length(len(values))
-    if values[position := values.argmin()] < 0 or (
-        values.dtype != np.int32 and int(values[position := values.argmax()]) > MAX_INT32
-    ):
-        check_int(f"the token id at position {position}", int(values[position]), 0)
-    return as_ints(values)
+    position = values.argmin()
+    if values.itemsize > 4 or values.dtype.kind == "u":
+        position = position if values.item(position) < 0 else values.argmax()
+    if not 0 <= values.item(position) <= MAX_INT32:
+        check_int(f"the token id at position {position}", values.item(position), 0)
+    return as_ints(values, "I")
