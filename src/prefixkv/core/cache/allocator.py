@@ -100,14 +100,14 @@ class Allocator:
         if len(blocks) > _FEW:
             ids = _ids(blocks)
             self.use[ids] = after = self.use[ids] - _AS_ARRAY[amount]
-            in_use = np.count_nonzero(after)
-            if not in_use:
-                freed, unheld = blocks, len(blocks)
-            else:
-                # Mostly it is only a sequence's unfilled last block that comes free.
-                is_a_tail = len(blocks) - in_use == (not after.item(-1))
-                freed = blocks[in_use:] if is_a_tail else as_ints(ids[after == 0])
-                unheld = int(np.count_nonzero(after < _AS_ARRAY[HOLD]))
+            most = after.item(after.argmax())
+            unheld = len(blocks) if most < HOLD else int(np.count_nonzero(after < _AS_ARRAY[HOLD]))
+            if not most:
+                freed = blocks
+            elif after.item(first := after.argmin()):
+                freed = blocks[:0]
+            else:  # Mostly it is only a sequence's unfilled last block that comes free.
+                freed = blocks[-1:] if first == len(blocks) - 1 else as_ints(ids[after == 0])
         else:
             use, freed, unheld = self._use, array("i"), 0
             for block in blocks:

@@ -90,7 +90,10 @@ class Layout:
 
 def _all_slots(blocks: NDArray[np.int32], size: int) -> NDArray[np.int64]:
     """Every slot of `blocks`. numpy is slow on short rows, so the offsets are added over rows of many blocks."""
-    slots: NDArray[np.int64] = np.multiply(blocks, size, dtype=np.int64).repeat(size)
+    slots = blocks.astype(np.int64)
+    slots *= size
+    # Repeating copies one item at a time, so make the items four times as wide first.
+    slots = slots.repeat(size) if size % 4 else slots.repeat(4).reshape(-1, 4).repeat(size // 4, 0).ravel()
     offsets = _offsets(size)
     for at in range(0, len(slots), len(offsets)):
         row = slots[at : at + len(offsets)]

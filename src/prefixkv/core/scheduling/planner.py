@@ -94,7 +94,8 @@ class Plan:
             if decoding >= self._budget or place == len(states):
                 decoding = min(decoding, max(self._budget, 0))
                 self.num_running += decoding
-                self.ends[cursor + decoding :] = self.starts[cursor + decoding :]
+                if cursor + decoding < len(states):
+                    self.ends[cursor + decoding :] = self.starts[cursor + decoding :]
                 break
             self._budget -= decoding
             self.num_running += decoding

@@ -32,7 +32,8 @@ def as_numpy(ints: Ints) -> NDArray[np.int32]:
 def as_ints(values: NDArray[Any], typecode: str = "i") -> Ints:
     """A copy of 1-D `values`, which fit in int32."""
     ints: Ints = array(typecode)
-    ints.frombytes(np.ascontiguousarray(values, np.int32).view(np.uint8).data)
+    if len(values):
+        ints.frombytes(np.ascontiguousarray(values, np.int32).data.cast("B"))
     return ints
 
 
