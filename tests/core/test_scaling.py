@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from prefixkv import Adapter, BlockManager, Media, Prompt
-from prefixkv.core.eviction import history
 
 
 def serve(manager, prompt):
@@ -138,8 +137,7 @@ def test_a_decode_step_allocates_nothing_in_proportion_to_the_context(stages):
 
 
 @pytest.mark.parametrize("options", [{}, {"windows": (None, 8), "partial_hits": True}, {"windows": (1,)}])
-def test_memory_does_not_grow_with_the_tenants_served(options, monkeypatch):
-    monkeypatch.setattr(history, "_GENERATION", 64)
+def test_memory_does_not_grow_with_the_tenants_served(options):
     manager = BlockManager(200, 4, **options)
 
     def traced_after(numbers):

@@ -187,7 +187,9 @@ class Index:
             self._wake(run)
             self._unlink(run)
         size = self.geometry.block_size
-        del run.blocks[keep * self.geometry.groups :], run.tokens[keep * size :], run.hashes[keep:]
+        del run.blocks[keep * self.geometry.groups :], run.tokens[keep * size :]
+        if run.hashes:
+            del run.hashes[keep:]
         run.end = column
         run.spans = spans_within(run.spans, run.offset, column * size)
         if self.shape_observer is not None:
@@ -201,10 +203,12 @@ class Index:
         spans = spans_within(run.spans, run.offset, cut)
         upper = Run(run.scope, run.tokens[:tokens], spans, run.offset, run.blocks[:entries], run.start, column)
         upper.parent, upper.label, upper.last_used = run.parent, run.label, run.last_used
-        upper.pins, upper.hashes = min(run.pins, 1), run.hashes[:count]
+        upper.pins = min(run.pins, 1)
+        if run.hashes:
+            upper.hashes, run.hashes = run.hashes[:count], run.hashes[count:]
         assert run.parent is not None
         run.parent.children[run.label] = upper
-        del run.tokens[:tokens], run.blocks[:entries], run.hashes[:count]
+        del run.tokens[:tokens], run.blocks[:entries]
         run.start, run.offset = column, cut
         run.spans = spans_within(run.spans, cut, run.end * size)
         self._link(upper, run, run.key(cut, cut + size))
@@ -216,7 +220,8 @@ class Index:
         """The reverse of `_split`. The long arrays of `upper` grow in place, and pass to `lower`."""
         upper.tokens += lower.tokens
         upper.blocks += lower.blocks
-        upper.hashes += lower.hashes
+        if upper.hashes and lower.hashes:
+            upper.hashes += lower.hashes
         lower.tokens, lower.blocks, lower.hashes = upper.tokens, upper.blocks, upper.hashes
         lower.spans = upper.spans + tuple(span for span in lower.spans if span.start >= lower.offset)
         lower.start, lower.offset, lower.parent, lower.label = upper.start, upper.offset, upper.parent, upper.label

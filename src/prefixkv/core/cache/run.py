@@ -36,7 +36,7 @@ class Run(Content):
         self.idle = False  # Whether the policy has it.
         self.anchor = False  # Whether a request wanted to resume at its end, so that its last window is kept.
         self.last_used = 0
-        self.hashes: list[int] = []  # Kept only while events are recorded.
+        self.hashes: list[int] | None = None  # Kept only while events are recorded.
         self.note: Any = None
 
     @property

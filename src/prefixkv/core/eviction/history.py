@@ -4,30 +4,33 @@ from __future__ import annotations
 
 from typing import Literal
 
+import numpy as np
+
 from prefixkv.core.cache.run import Run
 from prefixkv.core.values.content import Content
 from prefixkv.core.values.hashing import hash_block
 
 Cause = Literal["evicted", "invalidated"]
 
-_GENERATION = 2**14  # Two generations are kept: at most about 3 MB.
+_SLOTS = 2**16
 
 
 class History:
+    """A table of fixed size, in which a new cut overwrites whichever older one had its slot."""
+
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._recent: dict[int, Cause] = {}
-        self._older: dict[int, Cause] = {}
+        self._slots = np.zeros(_SLOTS, np.int64).data  # A cut's name, negated if it was an invalidation.
 
     def record(self, run: Run, column: int, cause: Cause) -> None:
         """One entry for each cut, not for each block: a later match stops at the first block that went."""
-        if len(self._recent) == _GENERATION:
-            self._older, self._recent = self._recent, {}
-        self._recent[self._name(run if column > run.start else run.parent or run, run, column)] = cause
+        name = self._name(run if column > run.start else run.parent or run, run, column)
+        self._slots[name % _SLOTS] = name if cause == "evicted" else -name
 
     def recall(self, content: Content, column: int) -> Cause | None:
         name = self._name(content, content, column)
-        return self._recent.get(name) or self._older.get(name)
+        found = self._slots[name % _SLOTS]
+        return "evicted" if found == name else "invalidated" if found == -name else None
 
     def _name(self, before: Content, after: Content, column: int) -> int:
         """The blocks on both sides of the cut. Hashing all that precedes it would slow eviction down."""

@@ -92,7 +92,7 @@ class Recorder(Extension):
             self._record(list(self._describe(run, column, entries)))
 
     def removed(self, run: Run, column: int, entries: Ints) -> None:
-        if self._is_behind:
+        if self._is_behind or not run.hashes:
             return
         hashes = run.hashes[column - run.start : column - run.start + len(entries) // self._groups]
         gone = (
@@ -124,11 +124,12 @@ class Recorder(Extension):
             self.fall_behind()
 
     def _extend_hashes(self, run: Run) -> None:
-        start, end = run.offset + len(run.hashes) * self._size, run.offset + len(run.tokens)
+        hashes = run.hashes = run.hashes or []
+        start, end = run.offset + len(hashes) * self._size, run.offset + len(run.tokens)
         if end - start >= self._size:
-            parent = _hash_before(run, len(run.hashes))
+            parent = _hash_before(run, len(hashes))
             seed = root_hash(self._parts.model, run.scope) if parent is None else parent
-            run.hashes += chain(run, start, end, self._size, seed)
+            hashes += chain(run, start, end, self._size, seed)
 
     def _describe(self, run: Run, column: int, entries: Ints) -> Iterator[BlocksStored]:
         """An event for each stretch of each group that has no hole."""
@@ -149,6 +150,5 @@ class Recorder(Extension):
 
 
 def _hash_before(run: Run, at: int) -> int | None:
-    if at:
-        return run.hashes[at - 1]
-    return run.parent.hashes[-1] if run.parent is not None and run.start else None
+    hashes = run.hashes if at else run.parent and run.parent.hashes
+    return hashes[at - 1] if hashes else None
