@@ -46,7 +46,7 @@ def store(scale):
         figures = {"computed": []}
         outputs = []
         for turn in range(scale.rounds(2)):
-            prompt = shared + questions()[turn % 8]
+            prompt = [*shared, 1 + turn, *questions()[turn % 8]]  # Or it would hit what the last round stored.
             for name, place in stores.items():
                 loaded, computed = in_fresh_process(_load_and_compute, place, prompt)
                 figures["computed"].append(computed[0])

@@ -62,17 +62,22 @@ def adapters(scale):
     model.add_adapter("B", config())
     engine, rng, calls = Engine(model.eval()), random.Random(0), scale.size(100, 4)
     system = {name: prefix(scale.size(256, 16), start) for name, start in (("A", 0), ("B", 500))}
-    rates = {}
-
-    def serve(title, order):
-        engine.manager.clear()
-        requests = [Request(system[name] + random_tokens(rng, 8), adapter=name, max_new_tokens=1) for name in order]
-        results = [engine.generate([request])[0] for request in requests]
-        rates[title] = sum(r.num_cached for r in results) / sum(len(r.prompt_token_ids) for r in results)
-
-    serve("in turn", "AB")
     orders = {"in two blocks": sorted("AB" * (calls // 2)), "in turn": "AB" * (calls // 2)}
-    figures = take_turns({name: timed(partial(serve, name, order)) for name, order in orders.items()}, scale.rounds(2))
+    engines = {title: Engine(model) for title in orders}
+    figures, rates = {title: [] for title in orders}, {}
+
+    def serve(title, name):
+        request = Request(system[name] + random_tokens(rng, 8), adapter=name, max_new_tokens=1)
+        return timed(lambda: engines[title].generate([request]))()
+
+    engine.generate([Request(system["A"], adapter="A", max_new_tokens=1)])
+    for _ in range(scale.rounds(2)):
+        # An engine for each order, and they alternate call by call, so that both see the same noise.
+        seconds = [[serve(title, name) for title, name in zip(orders, names)] for names in zip(*orders.values())]
+        for title, each in zip(orders, zip(*seconds)):
+            figures[title].append(sum(each))
+            rates[title] = engines[title].manager.stats().hit_rate
+            engines[title].manager.clear()
     report(f"{calls} calls to two adapters, each with its own system prompt, seconds", figures, "in two blocks")
     print("  hit rate:", ", ".join(f"{rate:.2%} {name}" for name, rate in rates.items()))
 

@@ -61,7 +61,7 @@ def batch(scale):
 
 
 def decode(scale):
-    model, context, new_tokens = text_model(), scale.size(192, 8), scale.size(24, 4)
+    model, context, new_tokens = text_model(), scale.size(192, 8), scale.size(12, 4)
     engine = Engine(model)
 
     def step_time(work, outputs):
@@ -69,7 +69,7 @@ def decode(scale):
         starts = []
         with model.register_forward_pre_hook(lambda *_: starts.append(time.perf_counter())):
             outputs.append(work())
-        return 1e3 * statistics.mean(after - before for before, after in pairwise(starts[1:]))
+        return 1e3 * statistics.median(after - before for before, after in pairwise(starts[1:]))
 
     for size in (1, 16):
         prompts, outputs = [prefix(context, 61 * row) for row in range(size)], []
@@ -79,7 +79,7 @@ def decode(scale):
             "model.generate": partial(step_time, partial(generate, model, prompts, new_tokens), outputs),
             "Engine": partial(step_time, partial(run, engine, requests), outputs),
         }
-        figures = take_turns(contestants, scale.rounds(5 if size == 1 else 2))
+        figures = take_turns(contestants, scale.rounds(15 if size == 1 else 3))
         report(f"Batch {size}, {context} tokens of context each, none shared, ms per step", figures, "model.generate")
         report_agreement(outputs)
 
