@@ -48,7 +48,7 @@ def test_a_huge_file_may_be_cut_inside_a_character(tmp_path):
         (b"%PDF-1.7\n", "a PDF"),
         (b"PK\x03\x04", "Word"),
         (b"{\\rtf1 Hello}", "RTF"),
-        (gzip.compress(b"Hello"), "compressed"),
+        (gzip.compress(b"Hello", mtime=0), "compressed"),
         (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR\x00\x00\x01\x00", "not text"),
         (TEXT.encode("utf-16")[:-1], "not text"),
     ],
