@@ -1,12 +1,14 @@
 """A model is named by its weights and config, in this process and in the next."""
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from prefixkv import InvalidValueError
 from prefixkv.hf import Request
 from tests.hf.helpers import assert_idle, expected, python, run, small_engine, tiny, tokens
-from tests.hf.lora import adapted
+from tests.hf.lora import adapted, lora, shake
 
 PROMPT = tokens(21)
 
@@ -48,6 +50,60 @@ def test_changes_that_torch_records_need_no_call_even_under_a_stream(model):
     after = run(engine, prompt)
     assert (after.num_cached, after.token_ids) == (0, expected(model, prompt))
     assert run(engine, prompt).num_cached == 28
+
+
+def merge_an_adapter(model):
+    wrapped = peft.get_peft_model(model, lora(), "A")
+    shake(wrapped, "A", 1)
+    wrapped.merge_and_unload()
+
+
+def take_a_fused_step(model):
+    model(torch.tensor([PROMPT]), labels=torch.tensor([PROMPT])).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.05, fused=True).step()
+
+
+def swap_two_layers(model):
+    first, second = model.model.layers
+    first.mlp, second.mlp = second.mlp, first.mlp
+
+
+def load_other_weights(model):
+    model.load_state_dict(tiny(seed=1).state_dict())
+
+
+@pytest.mark.parametrize("change", [merge_an_adapter, take_a_fused_step, swap_two_layers, load_other_weights])
+def test_changes_that_torch_does_not_record_need_no_call_either(change):
+    with torch.inference_mode(change is load_other_weights):
+        model = tiny()
+        engine = small_engine(model)
+        old = run(engine, PROMPT)
+        change(model)
+    new = run(engine, PROMPT)
+    assert new.num_cached == 0 and new.token_ids == expected(model, PROMPT) != old.token_ids
+    assert run(engine, PROMPT).num_cached == 20
+
+
+@pytest.mark.parametrize("what", ["an embedding", "RoPE's frequencies"])
+def test_refresh_weights_finds_what_a_quick_look_misses(model, what):
+    engine = small_engine(model)
+    old = run(engine, PROMPT)
+    values = (
+        model.model.embed_tokens.weight.data[PROMPT[-2]] if what == "an embedding" else model.model.rotary_emb.inv_freq
+    )
+    values.neg_()
+    engine.refresh_weights()
+    new = run(engine, PROMPT)
+    assert new.num_cached == 0 and new.token_ids == expected(model, PROMPT) != old.token_ids
+
+
+def test_the_vocabulary_can_be_resized(model):
+    engine = small_engine(model)
+    model.resize_token_embeddings(300, mean_resizing=False)
+    assert run(engine, [1, 290]).token_ids == expected(model, [1, 290])
+    model.resize_token_embeddings(200)
+    with pytest.raises(InvalidValueError, match="vocabulary of 200"):
+        run(engine, [1, 250])
 
 
 def test_evicted_blocks_come_back_from_host_memory(model):

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import secrets
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-import xxhash
 from torch import Tensor, nn
 
 from prefixkv import Adapter, digest
 from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.hf._identity import checksum
 from prefixkv.hf._survey import WRAPPED, Survey, overriding
 
 # These treat each token alone, and keep all their state in the layers that they wrap.
@@ -49,7 +46,6 @@ class Adapters:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._seed = secrets.randbits(64)  # So that nobody can craft weights with another load's checksum.
         self._known: dict[str, tuple[object, Adapter]] = {}
         self._training: dict[str, list[Any]] = {}
         for name, config in self._configs().items():
@@ -69,7 +65,7 @@ class Adapters:
         contents = _gather(name, survey)
         if not contents.tensors:
             raise InvalidValueError(f"adapter {name!r} is in none of the model's layers: was it unloaded?")
-        mark = contents.settings, self._checksum(contents.tensors)
+        mark = contents.settings, checksum(contents.tensors)
         if name not in self._known or self._known[name][0] != mark:
             version = digest(repr(contents.settings), contents.tensors)
             self._known = {other: known for other, known in self._known.items() if other in configs}
@@ -90,14 +86,6 @@ class Adapters:
 
     def _configs(self) -> dict[str, Any]:
         return getattr(self._model, "peft_config", None) or {}
-
-    def _checksum(self, tensors: list[Tensor]) -> list[tuple[torch.dtype, int]]:
-        alike = defaultdict(list)
-        for tensor in tensors:
-            alike[tensor.dtype, tensor.device].append(tensor)
-        with torch.no_grad():  # One copy to the host for all of them, not one each.
-            joined = [torch._C._nn.flatten_dense_tensors(group).cpu().detach() for group in alike.values()]
-        return [(x.dtype, xxhash.xxh3_128_intdigest(x.view(torch.uint8).numpy().data, self._seed)) for x in joined]
 
 
 def check_unmerged(survey: Survey) -> None:

@@ -38,10 +38,10 @@ def find_tokenizer(processor: Any) -> Any:
 
 
 class Encoder:
-    def __init__(self, processor: Any, vision: Vision, vocab_size: int, max_length: int) -> None:
+    def __init__(self, processor: Any, vision: Vision, config: Any, max_length: int) -> None:
         self.tokenizer = find_tokenizer(processor)
         self._processor, self._vision = processor, vision
-        self._vocab_size, self._max_length = vocab_size, max_length
+        self._config, self._max_length = config.get_text_config(decoder=True), max_length
 
     def encode(self, request: Request, adapter: Adapter | None) -> Encoded:
         given, images = request.prompt, list(request.images)
@@ -64,9 +64,10 @@ class Encoder:
             raise InvalidValueError(
                 f"the prompt has {len(tokens)} tokens, and the model's context is {self._max_length}: shorten it"
             )
-        if tokens[worst := tokens.argmax()] >= self._vocab_size:
+        vocab_size = self._config.vocab_size  # Read each time, since `resize_token_embeddings` changes it.
+        if tokens[worst := tokens.argmax()] >= vocab_size:
             raise InvalidValueError(
-                f"token id {tokens[worst]} at position {worst} is outside the model's vocabulary of {self._vocab_size}"
+                f"token id {tokens[worst]} at position {worst} is outside the model's vocabulary of {vocab_size}"
             )
         prompt = Prompt(tokens, adapter=adapter, media=[tile.span for tile in tiles], salt=request.salt)
         return Encoded(prompt, tiles, self._vision.positions(tokens, pictures))

@@ -78,7 +78,7 @@ class Engine:
         self._runner = runner = Runner(model, processor)
         shape = runner.shape
         self._max_length = context_length(runner.model, shape.windows)
-        self._encoder = Encoder(processor, runner.vision, shape.vocab_size, self._max_length)
+        self._encoder = Encoder(processor, runner.vision, runner.model.config, self._max_length)
         self._pool = pool = KVPool(
             num_layers=len(shape.windows),
             num_query_heads=shape.query_heads,

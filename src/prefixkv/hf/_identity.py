@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import json
+import secrets
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+import xxhash
+from torch import Tensor, nn
 
 from prefixkv import digest
 from prefixkv.hf._survey import Survey
 
 # Where and when a model was saved does not change its KV. The weights carry the dtype.
 _INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "architectures", "dtype", "use_cache"}
+_SAMPLED = 64
+_SEED = secrets.randbits(64)  # So that nobody can craft weights with another load's checksum.
 
 
 def identify(model: Any, survey: Survey) -> str:
@@ -26,24 +32,45 @@ def identify(model: Any, survey: Survey) -> str:
     return f"{model.config.model_type}@{digest(type(model).__name__, config, weights).hex()}"
 
 
-def stamp(survey: Survey) -> tuple[int, set[tuple[int, int]]]:
-    """Cheap, and changed by optimizer steps, `load_state_dict`, `to` and `merge_and_unload`; not by `.data` writes."""
-    return len(survey.adapted), {
-        (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
-        for _, module in survey.base
-        for weight in module._parameters.values()
-        if weight is not None
-    }
+def stamp(survey: Survey) -> object:
+    """Cheap, and changed by whatever torch records, and by any write to the whole of a weight.
+
+    Fused optimizers, PEFT's merges, and writes through `.data` or in inference mode leave no record. So it also reads
+    a few values from the middle of each weight.
+    """
+    marks, samples = [], []
+    with torch.no_grad():
+        for _, module in survey.base:
+            for weight in module._parameters.values():
+                if weight is None:
+                    continue
+                marks.append((weight.data_ptr(), 0 if weight.is_inference() else weight._version))
+                if type(weight) is nn.Parameter and weight.is_contiguous():  # A subclass may pack its values.
+                    size = weight.numel()
+                    count = min(size, _SAMPLED)
+                    samples.append(weight.as_strided((count,), (1,), weight.storage_offset() + (size - count) // 2))
+    return len(survey.adapted), marks, checksum(samples)
+
+
+def checksum(tensors: list[Tensor]) -> list[tuple[torch.dtype, int]]:
+    """Much faster than `digest`, and good only in this process."""
+    alike = defaultdict(list)
+    for tensor in tensors:
+        alike[tensor.dtype, tensor.device].append(tensor)
+    with torch.no_grad():  # One copy to the host for all of them, not one each.
+        joined = [torch._C._nn.flatten_dense_tensors(group).cpu().detach() for group in alike.values()]
+    return [(x.dtype, xxhash.xxh3_128_intdigest(x.view(torch.uint8).numpy().data, _SEED)) for x in joined]
 
 
 def _own_state(module: Any) -> dict[str, Any]:
     state: dict[str, Any] = {}
     module._save_to_state_dict(state, "", True)  # Quantized layers add their scales here.
+    # Unsaved buffers count too: `to(bfloat16)` rounds RoPE's frequencies, and loading in bfloat16 does not.
+    # Length-dependent RoPE rewrites its working copy of them, so that one is left out.
+    rewrites = any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope"))
     for name, buffer in module._buffers.items():
-        # Unsaved buffers count too: `to(bfloat16)` rounds RoPE's frequencies, and loading in bfloat16 does not.
-        # Their working copy is left out, since length-dependent RoPE rewrites it.
         original = name.replace("inv_freq", "original_inv_freq")
-        if original == name or original not in module._buffers:
+        if not (rewrites and original != name and original in module._buffers):
             state[name] = buffer
     return state
 

@@ -24,7 +24,7 @@ _WITHOUT_EFFECT = {"dropout", "position_ids", "use_cache", "return_dict", "deter
 
 @dataclass(frozen=True)
 class Shape:
-    """What `KVPool` needs to know, and the number of token ids."""
+    """What `KVPool` needs to know."""
 
     query_heads: int
     kv_heads: int
@@ -32,7 +32,6 @@ class Shape:
     v_head_dim: int
     dtype: torch.dtype
     windows: tuple[int | None, ...]
-    vocab_size: int
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def probe(model: Any, configs: list[Any]) -> Shape:
     tolerance = 1e-3 if model.dtype == torch.float32 else 5e-2
     if any((a.float() - b.flip(-2).float()).norm() > tolerance * a.float().norm() for a, b in pairs):
         refuse(model, "it ignores position_ids, or mixes tokens outside attention, so requests cannot share a batch")
-    return Shape(*sizes.pop(), windows, vocab_size)
+    return Shape(*sizes.pop(), windows)
 
 
 def _trace(model: Any, configs: list[Any], name: str, tokens: Tensor, positions: Tensor) -> tuple[list[_Call], Tensor]:
