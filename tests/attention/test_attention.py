@@ -18,6 +18,15 @@ def test_any_mix_of_prefill_and_decode(target, dtype):
     Case(MIXED, dtype=dtype).check(target)
 
 
+@pytest.mark.parametrize("window", [None, 20])
+def test_autocast_changes_nothing(target, window):
+    arguments, options, out, _ = Case(MIXED, window=window).build(target.device)
+    with torch.autocast(target.device):
+        got = paged_attention(*arguments, **options, backend=target.backend)
+    assert got.dtype == torch.float32
+    assert_close(got, out)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (6, 2), (5, 1), (14, 2), (8, 1), (17, 1), (71, 1)])
 def test_any_ratio_of_heads(target, heads, kv_heads):
     Case([(40, 1), (30, 11), (9, 2)], heads, kv_heads).check(target)

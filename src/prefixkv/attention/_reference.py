@@ -63,7 +63,7 @@ def attend_span(
         rows = slice(span.row + start, span.row + end)
         distance = keys[-span.queries :][start:end, None] - keys
         grouped = torch.unflatten(q[rows].float(), 1, (cache.kv_heads, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, k).flatten(0, 1).float() * scoring.scale
+        scores = _einsum("qhgd,khd->hgqk", grouped, k).flatten(0, 1) * scoring.scale
         if scoring.softcap is not None:
             scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
         if scoring.alibi_slopes is not None:
@@ -73,6 +73,12 @@ def attend_span(
         if scoring.sinks is not None:
             total = torch.logaddexp(total, scoring.sinks.float()[:, None])
         weights = torch.unflatten((scores - total[..., None]).exp(), 0, (cache.kv_heads, -1))
-        out[rows] = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+        out[rows] = _einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
         if lse is not None:
             lse[rows] = total.T
+
+
+def _einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
+    """In fp32 even under the caller's autocast, which the kernels do not follow either."""
+    with torch.autocast(a.device.type, enabled=False):
+        return torch.einsum(equation, a, b)
