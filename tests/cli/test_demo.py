@@ -74,6 +74,14 @@ def test_adapters(demo, folder):
     assert output.count("output agrees with PEFT") == 7
 
 
+def test_a_models_generation_settings_are_not_blamed_on_the_cache(demo, tmp_path):
+    model = tiny("mistral", sliding_window=6, max_position_embeddings=512)
+    model.generation_config.no_repeat_ngram_size = 1
+    model.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert demo("windows", "--model", tmp_path).count("output agrees with model.generate") == 2
+
+
 def test_windows(demo):
     output = demo("windows")
     assert hits(output) == [0, 2000, 0, 2000]

@@ -106,6 +106,9 @@ class Stage:
             raise InvalidValueError(f"cannot load the model {name!r}: {cause}") from error
         if not getattr(processor, "tokenizer", processor).encode("a", add_special_tokens=False):
             raise InvalidValueError(f"the model {name!r} has no tokenizer files")
+        # The engine applies only these, and any other would make `model.generate` differ through no fault of the cache.
+        kept = {name: getattr(model.generation_config, name) for name in ("eos_token_id", "repetition_penalty")}
+        model.generation_config = transformers.GenerationConfig(**kept)  # type: ignore[no-untyped-call]
         return model, processor
 
     def engine(self, model: Any, processor: Any, **options: Any) -> Engine:
