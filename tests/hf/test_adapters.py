@@ -131,6 +131,22 @@ def test_an_adapter_that_changes_during_a_stream_ends_it(saved):
     assert run(engine, PROMPT + answer, adapter="A").num_cached == 20
 
 
+def test_deleting_an_adapter_ends_only_a_stream_that_still_needs_it():
+    model = adapted(names="BA")
+    engine, answer = small_engine(model), by_peft(model, "B", PROMPT)
+    needs = engine.stream([Request(PROMPT, adapter="A")])
+    done = engine.stream(
+        [Request(PROMPT, adapter="A", max_new_tokens=1), Request(PROMPT, adapter="B", max_new_tokens=8)]
+    )
+    next(needs)
+    assert next(done).finish_reason == "length"
+    model.delete_adapter("A")
+    with pytest.raises(StateError, match="'A' changed"):
+        next(needs)
+    assert [token for delta in done for token in delta.token_ids] == answer
+    assert_idle(engine)
+
+
 def test_an_adapter_loaded_by_transformers_after_the_engine_keeps_the_base_cache(saved):
     model = tiny()
     engine = small_engine(model)

@@ -11,6 +11,7 @@ from prefixkv.hf import Engine
 from tests.hf.helpers import SIZES, expected, run, run_all, small_engine, tiny, tokens
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+UNCHUNKED = {"attention_chunk_size": None, "no_rope_layers": [0, 0]}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 32, "v_head_dim": 32}
 
 
@@ -39,6 +40,7 @@ def test_architectures_equal_transformers(kind, changes):
         ("mamba", {}, "recurrent|linear_attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("llama4_text", {**EXPERTS, "intermediate_size_mlp": 32}, "chunked"),
+        ("llama4_text", {**EXPERTS, **UNCHUNKED, "intermediate_size_mlp": 32}, "scales queries by their row"),
         ("llama", {"num_kv_shared_layers": 1}, "share KV"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("bloom", {}, "AttentionInterface"),
@@ -66,8 +68,9 @@ def test_other_vision_models_run_on_text_only():
         run(engine, tokens(25), images=["cat.png"])
 
 
-def test_tokens_that_mix_outside_attention_are_found_by_running_the_model(model):
-    model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output.cumsum(1))
+@pytest.mark.parametrize("part", ["mlp", "self_attn.q_proj"])
+def test_tokens_that_mix_outside_attention_are_found_by_running_the_model(model, part):
+    model.model.layers[1].get_submodule(part).register_forward_hook(lambda module, args, output: output.cumsum(1))
     with pytest.raises(InvalidValueError, match="mixes tokens outside attention"):
         small_engine(model)
 
@@ -159,6 +162,26 @@ def test_the_model_is_left_as_it_was(model):
 
 def test_a_compiled_model_is_run_through_its_original(model):
     assert run(small_engine(torch.compile(model)), tokens(9)).token_ids == expected(model, tokens(9))
+
+
+@pytest.mark.parametrize("how", ["in place", "forward", "a part"])
+def test_a_model_compiled_in_another_way_is_run_uncompiled_and_stays_compiled(model, how):
+    answer, graphs = expected(model, tokens(9)), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    if how == "in place":
+        model.compile(backend=backend)
+    elif how == "forward":
+        model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
+    else:
+        model.model.layers[0] = torch.compile(model.model.layers[0], backend=backend)
+    assert run(small_engine(model), tokens(9)).token_ids == answer
+    assert not graphs
+    model(torch.tensor([tokens(9)]))
+    assert graphs
 
 
 def test_a_model_converted_or_cut_afterwards_is_refused(model):

@@ -1,5 +1,6 @@
 """Sampling, `n`, stop conditions and speculative decoding."""
 
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -73,6 +74,27 @@ def test_the_repetition_penalty_is_that_of_generate(model):
     model.generation_config.repetition_penalty = 1.5
     assert run(engine, prompt, 20).token_ids == expected(model, prompt, 20) != plain
     assert run(engine, prompt, 20, repetition_penalty=1).token_ids == plain
+
+
+@pytest.mark.parametrize(
+    ("name", "neutral", "value"),
+    [
+        ("no_repeat_ngram_size", 0, 2),
+        ("num_beams", 1, 2),
+        ("suppress_tokens", [], [3]),
+        ("forced_eos_token_id", None, 0),
+    ],
+)
+def test_a_generation_setting_that_is_ignored_is_named(model, name, neutral, value):
+    engine = small_engine(model)
+    model.generation_config.update(do_sample=True, top_k=5, **{name: neutral})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        plain = run(engine, tokens(9))
+    setattr(model.generation_config, name, value)
+    with pytest.warns(RuntimeWarning, match=f"ignores {name} in") as caught:
+        [result] = engine.generate([Request(tokens(9), max_new_tokens=8)])
+    assert (result.token_ids, caught[0].filename) == (plain.token_ids, __file__)
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])

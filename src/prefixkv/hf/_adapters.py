@@ -74,6 +74,12 @@ class Adapters:
         self._training[name] = contents.training
         return self._known[name][1]
 
+    def is_current(self, adapter: Adapter, survey: Survey) -> bool:
+        try:
+            return self.current(str(adapter.name), survey) == adapter
+        except InvalidValueError:  # It was deleted or unloaded.
+            return False
+
     @contextmanager
     def only(self, name: str | None, survey: Survey) -> Iterator[None]:
         """Run every adapted layer, the vision tower's and the embedding's too, with this adapter or with none."""

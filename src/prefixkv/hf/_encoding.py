@@ -45,6 +45,8 @@ class Encoder:
 
     def encode(self, request: Request, adapter: Adapter | None) -> Encoded:
         given, images = request.prompt, list(request.images)
+        if isinstance(given, Mapping) and "role" in given:
+            raise InvalidTypeError("the prompt is one message, and must be a list of them: write Request([message])")
         is_chat = isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], Mapping)
         if self.tokenizer is None and (is_chat or isinstance(given, str) or request.stop):
             what = "stop strings need" if request.stop else "text needs"
@@ -97,12 +99,18 @@ def _inline_images(messages: Any) -> list[Any]:
         if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
             raise InvalidValueError(f"message {index} needs a 'role' and a 'content', and is {check.describe(message)}")
         content = message.get("content")
+        if not isinstance(content, str | list | tuple) and message["role"] in ("system", "user"):
+            raise InvalidTypeError(
+                f"message {index} needs text or a list as its 'content', not {check.describe(content)}"
+            )
         for part in content if isinstance(content, list | tuple) else ():
             # Templates drop the parts that they do not know, and the model would answer without them.
             if not isinstance(part, Mapping) or part.get("type") not in ("text", "image"):
                 raise InvalidValueError(
                     f"each part of message {index} needs the 'type' 'text' or 'image', unlike {check.describe(part)}"
                 )
+            if part["type"] == "text" and not isinstance(part.get("text"), str):
+                raise InvalidValueError(f"a text part of message {index} has no 'text': {check.describe(part)}")
             if part["type"] == "image":
                 images += [part[key] for key in ("image", "path", "url") if part.get(key) is not None][:1]
     return images

@@ -20,7 +20,7 @@ from prefixkv.hf._loop import Call, Loop
 from prefixkv.hf._request import Request
 from prefixkv.hf._result import Delta, Result
 from prefixkv.hf._runner import Runner
-from prefixkv.hf._support import context_length
+from prefixkv.hf._support import context_length, warn_of_ignored_settings
 from prefixkv.hf._turns import Turns
 from prefixkv.pool import KVPool
 
@@ -161,7 +161,7 @@ class Engine:
         """As `generate`, but yield each sample's tokens as they come. The requests are checked at once.
 
         Closing or dropping the iterator gives its blocks back. While it is paused, other calls can run and take
-        them. It raises `StateError` if one of its adapters changes, or the engine is closed, before it ends.
+        them. It raises `StateError` if an adapter that it still needs changes, or the engine is closed, before it ends.
         """
         requests = _listed(requests)
         with self._turn() as interrupts:
@@ -220,6 +220,8 @@ class Engine:
         if invalidated != self._invalidated or not self._caches:  # So that `clear` and `invalidate` cover images too.
             self._invalidated = invalidated
             runner.vision.forget()
+        if requests:
+            warn_of_ignored_settings(runner.model, stacklevel=3)
         adapters, tasks = {}, []
         for index, request in enumerate(requests):
             with check.blaming(index):
@@ -237,13 +239,13 @@ class Engine:
         try:
             while call.queues or not started:
                 with self._turn() as interrupts:
-                    # The caller's code has run since the last step. New weights must not write under the old version.
-                    for name, adapter in call.adapters.items():
-                        if runner.adapters.current(name, runner.survey) != adapter:
-                            raise StateError(f"adapter {name!r} changed during the stream: send the requests again")
                     if not started:
                         started = True
                         self._loop.start(call)
+                    # The caller's code has run since the last step. New weights must not write under the old version.
+                    for name, adapter in call.adapters.items():
+                        if name in call.queues and not runner.adapters.is_current(adapter, runner.survey):
+                            raise StateError(f"adapter {name!r} changed during the stream: send the requests again")
                     deltas = [job.delta() for job in self._loop.advance(call, interrupts)]
                 yield from deltas
         finally:

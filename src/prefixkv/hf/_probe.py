@@ -78,7 +78,7 @@ def probe(model: Any, configs: list[Any]) -> Shape:
     # The traced attention keeps tokens apart. So if nothing else mixes them, and positions come from `position_ids`
     # alone, then reversing the input only reverses the output. Equal shapes keep rounding out of the comparison.
     calls_back, logits_back = _trace(model, configs, PAGED, tokens.flip(0), positions.flip(0))
-    pairs = [(logits, logits_back), *((a.k, b.k) for a, b in zip(calls, calls_back))]
+    pairs = [(logits, logits_back), *(pair for a, b in zip(calls, calls_back) for pair in ((a.q, b.q), (a.k, b.k)))]
     tolerance = 1e-3 if model.dtype == torch.float32 else 5e-2
     if any((a.float() - b.flip(-2).float()).norm() > tolerance * a.float().norm() for a, b in pairs):
         refuse(model, "it ignores position_ids, or mixes tokens outside attention, so requests cannot share a batch")

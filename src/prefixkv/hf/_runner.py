@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -88,7 +88,11 @@ class Runner:
             torch.autocast(self._form[1].type, enabled=False),
             overriding(self.survey.training, training=False),
             self.adapters.only(adapter, self.survey),
+            ExitStack() as stack,
         ):
+            # Compiled code would be compiled again for our attention and for each new shape.
+            for module, uncompiled in self.survey.compiled:
+                stack.enter_context(overriding([module], **uncompiled))
             yield
 
     def _add_images(self, step: Step, inputs: list[Encoded], arguments: dict[str, Any]) -> None:

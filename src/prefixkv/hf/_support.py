@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +18,17 @@ _REFUSED_SETTINGS = {
     "cross_attention_layers": "it has cross-attention layers",
     "num_kv_shared_layers": "some of its layers share KV",
     "attention_chunk_size": "it has chunked attention",
+    "attn_temperature_tuning": "it scales queries by their row in the batch, not by position_ids",
     "alibi": "it adds ALiBi through the attention mask",
+}
+
+# What changes the tokens of `model.generate` without sampling, and is not applied here; each with its neutral value.
+_IGNORED_SETTINGS = {
+    **dict.fromkeys(("num_beams", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
+    "watermarking_config": None,
 }
 
 
@@ -93,3 +104,14 @@ def end_tokens(model: Any, tokenizer: Any) -> list[int]:
     if ids is None:
         ids = getattr(tokenizer, "eos_token_id", None)
     return [] if ids is None else torch.as_tensor(ids).flatten().tolist()
+
+
+def warn_of_ignored_settings(model: Any, stacklevel: int) -> None:
+    config = model.generation_config
+    if names := [name for name, off in _IGNORED_SETTINGS.items() if getattr(config, name, None) not in (None, off, [])]:
+        warnings.warn(
+            f"Engine ignores {', '.join(names)} in model.generation_config, so its output may differ from "
+            "model.generate's: set each to None to accept that",
+            RuntimeWarning,
+            stacklevel=stacklevel + 1,
+        )

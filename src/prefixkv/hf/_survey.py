@@ -17,17 +17,23 @@ class Survey:
         base: the modules of the base model.
         adapted: the PEFT layers that wrap some of them.
         training: those of both kinds that are in training mode.
+        compiled: those that `torch.compile` has changed, each with the attributes that would undo it.
     """
 
     def __init__(self, model: Any) -> None:
         self.base: list[tuple[str, Any]] = []
         self.adapted: list[tuple[str, Any]] = []
         self.training: list[Any] = []
+        self.compiled: list[tuple[Any, dict[str, Any]]] = []
         pending = [("", model)]
         for entry in pending:
             path, module = entry
             if module.training:
                 self.training.append(module)
+            if module._compiled_call_impl is not None:
+                self.compiled.append((module, {"_compiled_call_impl": None}))
+            if original := getattr(vars(module).get("forward"), "_torchdynamo_orig_callable", None):
+                self.compiled.append((module, {"forward": original}))
             children = module._modules
             if hasattr(type(module), "adapter_layer_names"):
                 self.adapted.append(entry)
