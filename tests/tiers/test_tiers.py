@@ -1,5 +1,6 @@
 """What every tier must do."""
 
+import fcntl
 import gc
 import pickle
 import random
@@ -11,7 +12,8 @@ import torch
 
 from prefixkv import Adapter, BlockManager, InvalidTypeError, InvalidValueError, Media, Prompt, StateError
 from prefixkv.tiers import Tiers, TierWorker
-from tests.tiers.rig import Rig, fill, ids, make_pool, until
+from prefixkv.tiers._dispatcher import Dispatcher
+from tests.tiers.rig import Rig, files, fill, ids, logged, make_pool, until
 
 PROMPT = ids(1, 13)
 
@@ -118,18 +120,51 @@ def test_new_weights_leave_the_store_to_other_processes(rig, store):
     assert (rig(store=store).hit(PROMPT), rig(store=store, model="bystander").hit(PROMPT)) == (0, 12)
 
 
-def test_a_sequence_closed_during_its_load(rig, store):
+def test_a_sequence_closed_during_its_load(rig, store, caplog):
     fill(store, PROMPT)
     host = rig(store=store)
-    seq = host.manager.open(PROMPT)
-    for _ in ("lookup", "load"):
-        host.tiers.pump(wait=True)
-        with host.manager.plan([seq]) as step:
-            assert step.waiting == [seq]
-    seq.close()
-    assert host.manager.stats().held_blocks == 3
-    host.tiers.flush()
-    assert (host.manager.stats().held_blocks, host.serve(PROMPT)) == (0, 12)
+    for number in (1, 2):
+        host.evict_all()
+        seq = host.manager.open(PROMPT)
+        for _ in ("lookup", "load"):
+            host.tiers.pump(wait=True)
+            with host.manager.plan([seq]) as step:
+                assert step.waiting == [seq]
+        seq.close()
+        assert host.manager.stats().held_blocks == 3
+        host.tiers.flush()
+        assert (host.manager.stats().held_blocks, host.serve(PROMPT)) == (0, 12)
+        assert (host.hit(PROMPT), host.faults(), len(logged(caplog))) == (12, {"abandoned": number}, 1)
+
+
+def test_an_interrupt_during_a_spill_loses_no_transfer(rig, tmp_path, monkeypatch):
+    fill(tmp_path, PROMPT)
+    host = rig(4, store=tmp_path, host_blocks=1)
+    host.serve(ids(21, 36))
+    catch_up = Dispatcher.catch_up
+
+    def interrupted(dispatcher):
+        catch_up(dispatcher)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Dispatcher, "catch_up", interrupted)
+        host.serve(PROMPT)
+    assert host.tiers.flush()
+    assert host.manager.stats().held_blocks == 0
+    assert host.serve(PROMPT) == 12
+
+
+@pytest.mark.parametrize("drop", [lambda manager: manager.invalidate(salt="s"), lambda manager: manager.clear()])
+def test_an_idle_host_deletes_without_a_pump(rig, tmp_path, drop):
+    fill(tmp_path, described())
+    host = rig(store=tmp_path)
+    with open(tmp_path / "prefixkv/usage") as usage:
+        fcntl.flock(usage, fcntl.LOCK_EX)  # Holds the deletion up.
+        drop(host.manager)
+        assert (host.tiers.stats().pending_drops, len(files(tmp_path))) == (1, 3)
+    until(lambda: not host.tiers.stats().pending_drops)
+    assert not files(tmp_path)
 
 
 @pytest.mark.parametrize("windows", [None, [None, 6]])
@@ -189,6 +224,37 @@ def test_a_worker_needs_only_pickled_transfers(tmp_path):
         worker.submit(save)
 
 
+def test_a_worker_shares_no_store_between_unnamed_models(tmp_path):
+    manager = BlockManager(8, 4)
+    queue = manager.transfers()
+    for options in ({}, {"max_cached": 0}):
+        with manager.open(PROMPT, **options) as seq, manager.plan([seq]):
+            pass
+    lookup, save = queue.take()
+    with TierWorker(make_pool(), store=tmp_path) as stored, TierWorker(make_pool(), host_blocks=4) as private:
+        for transfer in (save, lookup):
+            with pytest.raises(InvalidValueError, match="model="):
+                stored.submit(transfer)
+            private.submit(transfer)
+            assert (stored.poll(wait=True), private.poll(wait=True)) == ({}, {transfer.id: [True] * 3})
+    assert not files(tmp_path)
+
+
+def test_close_frees_the_host_tier(rig):
+    host = rig(host_blocks=8)
+    memory = weakref.ref(host.tiers._worker._host._rows)
+    assert (host.serve(PROMPT), host.hit(PROMPT)) == (0, 12)
+    host.tiers.close()
+    assert (memory(), host.tiers.stats().host_loaded_blocks) == (None, 3)
+
+
+@pytest.mark.parametrize("name", ["kv-cache", "./localhost:6379", "runs/12:30", "model@main"])
+def test_a_relative_path_is_a_directory(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    fill(name, PROMPT)
+    assert len(files(tmp_path / name)) == 3
+
+
 def test_the_manager_goes_on_after_close(rig, store):
     before, host = set(threading.enumerate()), rig(store=store)
     with pytest.raises(StateError, match="already"):
@@ -219,6 +285,8 @@ def test_tiers_that_are_never_closed_do_not_keep_the_pool(tmp_path):
         ({"store": ""}, InvalidValueError, "directory's path"),
         ({"store": "s3://bucket"}, InvalidValueError, "redis://"),
         ({"store": "redis:/localhost"}, InvalidValueError, "redis://"),
+        ({"store": "localhost:6379"}, InvalidValueError, "redis://"),
+        ({"store": ":secret@127.0.0.1:6379/0"}, InvalidValueError, "redis://"),
         ({"store": __file__}, InvalidValueError, "directory"),
         ({"store": __file__ + "/below"}, InvalidValueError, "directory"),
         ({"store_bytes": 100}, InvalidValueError, "store_bytes"),

@@ -64,6 +64,7 @@ class Dispatcher:
             self._inbox.put(partial(self._fetch, transfer))
         elif transfer.kind in ("drop", "forget"):
             self._inbox.put(partial(self._drop, transfer))
+            self.catch_up()  # So that `pending_drops` is never 0 while there is something to delete.
         elif transfer.kind == "spill":
             must_copy = self._lacks_any(transfer)
             self._inbox.put(partial(self._spill, transfer, must_copy))

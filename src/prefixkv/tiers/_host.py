@@ -62,3 +62,7 @@ class HostTier:
         stale = [key for key, slot in self._slots.items() if not tags.isdisjoint(self._tags[slot])]
         self.remove(stale)
         return len(stale)
+
+    def release(self) -> None:
+        """Give the memory back. Only its counts may be read afterwards."""
+        self._rows = self._rows[:0].copy()

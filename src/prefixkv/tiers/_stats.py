@@ -12,7 +12,7 @@ from typing import Literal, get_args
 
 from prefixkv.tiers._format import CorruptError, UnknownVersionError
 
-Fault = Literal["corrupt", "version", "foreign", "timeout", "unreachable", "io", "overflow", "copy"]
+Fault = Literal["corrupt", "version", "foreign", "timeout", "unreachable", "io", "overflow", "copy", "abandoned"]
 Count = Literal[
     "host_saved_blocks", "host_loaded_blocks", "store_saved_blocks", "store_loaded_blocks", "missed_blocks",
     "unsaved_blocks", "deleted_blocks",
@@ -58,7 +58,7 @@ class TierStats:
     store_available: bool
     """Whether lookups go to the store. False if there is none, and from a failure until it answers again."""
     faults: Mapping[str, int]
-    """A count for each of `corrupt`, `version`, `foreign`, `timeout`, `unreachable`, `io`, `overflow` and `copy`."""
+    """Counts of `corrupt`, `version`, `foreign`, `timeout`, `unreachable`, `io`, `overflow`, `copy`, `abandoned`."""
 
 
 class Tally:
@@ -80,7 +80,7 @@ class Tally:
             self._faults[kind] += 1
             last, self._last_seen[kind] = self._last_seen.get(kind), now
         if last is None or now - last > _QUIET_SECONDS:
-            logger.warning("%s; what it affects is recomputed, and repeats are counted as %r faults", message, kind)
+            logger.warning("%s; that is a cache miss, and repeats are counted as %r faults", message, kind)
 
     def error(self, where: str, error: Exception) -> None:
         self.fault(next((kind for cls, kind in _KINDS if isinstance(error, cls)), "io"), f"{where}: {error}")

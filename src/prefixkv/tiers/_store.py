@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Set
 from typing import Protocol
 
@@ -16,6 +17,7 @@ READ_BYTES, WRITE_BYTES = 2**20, 8 * 2**20
 BATCH_KEYS = 1024
 
 _SCHEMES = ("redis", "rediss", "valkey", "valkeys", "unix")
+_ADDRESS = re.compile(r"([^/]*@)?([\w.-]+|\[[\w:]+]):\d{4,5}(/\d*)?")  # A server's, with the scheme left out.
 
 
 class Store(Protocol):
@@ -57,6 +59,8 @@ def open_store(location: str | os.PathLike[str], budget: int, timeout: float, ta
     if is_url or not text or text.partition(":/")[0] in _SCHEMES:
         schemes = ", ".join(f"{scheme}://" for scheme in _SCHEMES)
         raise InvalidValueError(f"store must be a directory's path, or a str that starts with one of {schemes}")
+    if isinstance(location, str) and _ADDRESS.fullmatch(text):
+        raise InvalidValueError("store looks like a server's address: start it with redis://, or ./ for a directory")
     from prefixkv.tiers._directory import DirectoryStore  # Needs fcntl, which host memory alone should not.
 
     return DirectoryStore(text, budget, tally)

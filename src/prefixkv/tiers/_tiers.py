@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections import deque
+from functools import partial
 
 from prefixkv.core.manager import BlockManager
+from prefixkv.core.outside.ledger import Transfer
 from prefixkv.core.values.checks import check_type
 from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.pool import KVPool
 from prefixkv.tiers._stats import TierStats
-from prefixkv.tiers._worker import QUEUE_BYTES, STORE_BYTES, TIMEOUT, TierWorker
+from prefixkv.tiers._worker import NEEDS_MODEL, QUEUE_BYTES, STORE_BYTES, TIMEOUT, TierWorker
 
 
 class Tiers:
@@ -39,7 +42,7 @@ class Tiers:
     ) -> None:
         _check_pair(manager, pool)
         if store is not None and not manager.model:
-            raise InvalidValueError("a store outlives the process: give the manager a model= that names the weights")
+            raise InvalidValueError(NEEDS_MODEL)
         self._worker = TierWorker(
             pool,
             host_blocks=host_blocks,
@@ -54,8 +57,9 @@ class Tiers:
         except StateError:
             self._worker.close()
             raise
-        self._transfers._saver.needs_model = store is not None
-        self._transfers.enable_spills(self._hand_over)
+        self._unsent: deque[Transfer] = deque()
+        abandoned = partial(self._worker._tally.fault, "abandoned", "a sequence was closed during its load")
+        self._transfers._attach(self._hand_over, abandoned, is_persistent=store is not None)
 
     def pump(self, wait: bool = False) -> int:
         """Start the manager's new transfers, finish those that have ended, and return how many had.
@@ -94,8 +98,10 @@ class Tiers:
         self.close()
 
     def _hand_over(self) -> None:
-        for transfer in self._transfers.take():
-            self._worker.submit(transfer)
+        """Ctrl-C can land while a spill waits. The transfers behind it are kept, or they would never end."""
+        self._unsent += self._transfers.take()
+        while self._unsent:
+            self._worker.submit(self._unsent.popleft())
 
     def _settle(self) -> None:
         while self.pump(wait=True):

@@ -9,6 +9,7 @@ from numbers import Real
 from queue import Empty
 
 from prefixkv.core.outside.ledger import Transfer
+from prefixkv.core.outside.tier_keys import tag
 from prefixkv.core.values.checks import check_int, check_type, describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.pool import KVPool
@@ -20,8 +21,10 @@ from prefixkv.tiers._stats import Tally, TierStats, logger
 from prefixkv.tiers._store import open_store
 
 STORE_BYTES, QUEUE_BYTES, TIMEOUT = 16 * 2**30, 2**30, 5.0
+NEEDS_MODEL = "a store outlives the process: give the manager a model= that names the weights"
 
 _MAX_BYTES, _MAX_TIMEOUT = 2**62, 3600
+_UNNAMED_MODEL = tag("", "model", None)
 
 
 class TierWorker:
@@ -78,10 +81,12 @@ class TierWorker:
     def submit(self, transfer: Transfer) -> None:
         """Start a transfer. Submit them in the order of `Transfers.take`, on the stream that runs the model.
 
-        It returns at once, except that a spill first copies the blocks that the tiers lack.
+        It returns at once, except that a spill first copies the blocks that the tiers lack, and a drop waits for
+        earlier copies. Neither waits for the store.
 
         Raises:
-            InvalidTypeError, InvalidValueError: unless it is a `Transfer` for a pool of this size.
+            InvalidTypeError, InvalidValueError: unless it is a `Transfer` for a pool of this size and, with a store,
+                from a manager that has a `model`.
             StateError: after `close`.
         """
         check_type("transfer", transfer, Transfer)
@@ -92,6 +97,8 @@ class TierWorker:
                 f"the transfer uses block {transfer.blocks.max()}: build its manager with this pool's "
                 f"num_blocks={self._num_blocks}"
             )
+        if self._store is not None and transfer.keys and transfer.tags[0][0] == _UNNAMED_MODEL:
+            raise InvalidValueError(NEEDS_MODEL)
         self._unreported += transfer.needs_finish
         self._dispatcher.submit(transfer)
 
@@ -121,12 +128,13 @@ class TierWorker:
         return self._dispatcher.writer is None or self._dispatcher.writer.flush()
 
     def close(self) -> None:
-        """Flush, and stop the threads. Nothing touches the pool afterwards. Safe to call twice."""
+        """Flush, stop the threads and free the host tier. Nothing touches the pool afterwards. Safe to call twice."""
         if not self._stop.alive:
             return
         flushed, dispatcher = self.flush(), self._dispatcher
         self._stop()
         dispatcher.thread.join()
+        self._host.release()
         if self._store is not None:
             for lane in (dispatcher.reader, dispatcher.writer):
                 if lane is not None and flushed and self.stats().store_available:  # Or it may be stuck for good.

@@ -7,6 +7,7 @@ resume. What arrives is published like any computed block, and the sequence then
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -35,6 +36,7 @@ class TierFetcher:
         self._ledger = ledger
         self._saver = saver
         self._claims = Claims()
+        self.on_abandoned: Callable[[], None] | None = None  # Called if a load ends after its sequence has closed.
 
     @property
     def holds_blocks(self) -> bool:
@@ -115,7 +117,7 @@ class TierFetcher:
         loader.rewind(length, 0)
         self._claims.add(loader, hit.length // geometry.block_size)
         keys, tags = name_entries(parts.model, geometry, loader, missing.tolist())
-        self._ledger.post("load", keys, tags, blocks, on_finish=partial(self._publish, loader, fetch, missing))
+        self._ledger.post("load", keys, tags, blocks, on_finish=partial(self._publish, state, loader, fetch, missing))
         return True
 
     def _resume_point(self, content: Content, table: Ints) -> int:
@@ -127,7 +129,12 @@ class TierFetcher:
         return resume_column(geometry, content, table, columns) * geometry.block_size
 
     def _publish(
-        self, loader: SequenceState, fetch: Fetch, entries: NDArray[np.intp], arrived: NDArray[np.bool_]
+        self,
+        state: SequenceState,
+        loader: SequenceState,
+        fetch: Fetch,
+        entries: NDArray[np.intp],
+        arrived: NDArray[np.bool_],
     ) -> None:
         parts, failed = self._parts, entries[~arrived]
         parts.counters.loaded_blocks += len(entries) - len(failed)
@@ -140,3 +147,5 @@ class TierFetcher:
         self._claims.discard(loader)
         fetch.stage, fetch.expected = "done", length
         parts.lifecycle.retire(loader)
+        if state.closed and self.on_abandoned is not None:
+            self.on_abandoned()

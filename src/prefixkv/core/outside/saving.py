@@ -27,6 +27,7 @@ class Saver(Extension):
         self._ledger = ledger
         self.names = BlockNames(parts.allocator.num_blocks)
         self.on_spill: Callable[[], None] | None = None
+        self.on_drop: Callable[[], None] | None = None
         self.needs_model = False  # Whether a store outlives the process.
         self._has_spilled = False
 
@@ -90,3 +91,5 @@ class Saver(Extension):
         if self.names.departed:
             self.names.departed.clear()  # These were invalidated, not evicted.
         self._ledger.post("drop" if everywhere else "forget", [], [tags])
+        if self.on_drop is not None:
+            self.on_drop()

@@ -21,7 +21,7 @@ class Transfers:
         self._parts = parts
         self._ledger = Ledger()
         self._saver = Saver(parts, self._ledger)
-        parts.planner.fetcher = TierFetcher(parts, self._ledger, self._saver)
+        parts.planner.fetcher = self._fetcher = TierFetcher(parts, self._ledger, self._saver)
         parts.holdings.on_publish = self._saver.save
         parts.index.observers.append(self._saver.names)
         parts.extensions.append(self._saver)
@@ -75,3 +75,9 @@ class Transfers:
             parts.index.observers.remove(self._saver.names)
             parts.extensions.remove(self._saver)
             self._saver.forget_keys()  # The model may change before tiers are attached again.
+
+    def _attach(self, hand_over: Callable[[], None], on_abandoned: Callable[[], None], is_persistent: bool) -> None:
+        """For `Tiers`, which is in the manager's process, and so can be called as soon as there is urgent work."""
+        self.enable_spills(hand_over)
+        self._saver.on_drop, self._saver.needs_model = hand_over, is_persistent
+        self._fetcher.on_abandoned = on_abandoned
