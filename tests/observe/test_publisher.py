@@ -123,6 +123,28 @@ def test_a_late_subscriber_catches_up_and_mirrors_the_cache(new_socket, replay, 
     assert any(event["type"] == "BlockRemoved" for event in events_of(missed + live))
 
 
+@pytest.mark.parametrize("connect", [False, True])
+def test_a_subscriber_that_missed_the_first_batch_gets_a_snapshot_without_replay(new_socket, connect):
+    manager, deadline = make(), time.monotonic() + PATIENCE
+    subscribers = [new_socket(zmq.SUB) for _ in range(1 if connect else 2)]
+    endpoint = f"tcp://127.0.0.1:{subscribers[0].bind_to_random_port('tcp://127.0.0.1')}" if connect else ANY_PORT
+    with EventPublisher(manager, endpoint, connect=connect, topic="kv@pod") as publisher:
+        warm(manager, ids(1, 13)), publisher.publish()
+        while publisher._sender._next == 0:
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+        for subscriber in subscribers:
+            subscriber.subscribe(b"kv@")
+            if not connect:
+                subscriber.connect(publisher.endpoint)
+            while not subscriber.poll(10):
+                assert time.monotonic() < deadline
+                publisher.publish()
+            batch = subscriber.recv_multipart()
+            assert events_of([batch])[0] == {"type": "AllBlocksCleared"}
+            assert view([batch]) == published(manager) != {}
+
+
 def test_asking_for_batches_that_are_gone_brings_one_snapshot(replay):
     manager = make()
     with EventPublisher(manager, ANY_PORT, replay_endpoint=ANY_PORT, replay_bytes=0) as publisher:

@@ -22,7 +22,7 @@ class EventPublisher:
     of `manager.events()`.
 
     Args:
-        manager: whose cache to report. What it holds already is sent as a snapshot.
+        manager: whose cache to report. What it holds is sent as a snapshot at first, and whenever a subscriber joins.
         endpoint: of the PUB socket. A port of `*` picks a free one.
         replay_endpoint: of the ROUTER socket that sends missed batches again, or `None` for no replay.
         connect: connect to `endpoint`, for a router that binds, and do not bind it.

@@ -18,6 +18,7 @@ from prefixkv.observe._wire import to_wire
 _MAX_KEPT = 10_000
 _END_OF_REPLAY = [b"", b"\xff" * 8, b""]
 _LINGER_MS = 1000
+_SUBSCRIBE = b"\x01"
 
 
 class Sender:
@@ -36,7 +37,8 @@ class Sender:
         self._next = 0
         self._last_reset = -1  # The number of the last batch that a consumer can start from, knowing nothing.
         self._context: Any = zmq.Context()
-        self._pub = self._context.socket(zmq.PUB)
+        self._pub = self._context.socket(zmq.XPUB)  # A PUB that also hears of subscriptions.
+        self._pub.setsockopt(zmq.XPUB_VERBOSE, 1)
         self._router = self._context.socket(zmq.ROUTER)
         self._router.setsockopt(zmq.SNDHWM, 2 * _MAX_KEPT)
         self._router.setsockopt(zmq.MAXMSGSIZE, 1024)
@@ -68,13 +70,15 @@ class Sender:
 
     def _run(self) -> None:
         poller = zmq.Poller()
-        poller.register(self._router, zmq.POLLIN)
-        poller.register(self._ear.fileno(), zmq.POLLIN)
+        for source in (self._pub, self._router, self._ear.fileno()):
+            poller.register(source, zmq.POLLIN)
         try:
             while self.batches or not self._is_stopped:
                 ready = dict(poller.poll(0 if self.batches else None))
                 if self._ear.fileno() in ready:
                     self._ear.recv(4096)
+                if self._pub in ready:
+                    self._greet(self._pub.recv())
                 while self.batches:
                     self._send(*self.batches.popleft())
                 if self._router in ready:
@@ -95,6 +99,11 @@ class Sender:
         self._kept_bytes += len(payload)
         while len(self._kept) > _MAX_KEPT or (self._kept_bytes > self._replay_bytes and len(self._kept) > 1):
             self._kept_bytes -= len(self._kept.popleft())
+
+    def _greet(self, message: bytes) -> None:
+        """A new subscriber has missed all so far, and may still hold what an earlier process sent."""
+        if message.startswith(_SUBSCRIBE) and self._topic.startswith(message[1:]):
+            self.wants_snapshot = True
 
     def _replay(self, request: list[bytes]) -> None:
         if len(request) != 3 or len(request[2]) != 8:
