@@ -48,6 +48,19 @@ def test_the_table_and_the_plot(trace, tmp_path, capsys):
     assert "Belady" in drawing and "1.0 MiB" in drawing and "adaptive" not in drawing
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf_8(tmp_path, capsys):
+    (path := tmp_path / "caf\udce9.jsonl").write_text(CYCLE)
+    assert main(["replay", str(path), "--capacity", "1k", "--plot", str(tmp_path / "plot.svg")]) == 0
+    assert "caf\ufffd.jsonl: 12 requests" in capsys.readouterr().out
+
+
+def test_a_missing_timestamp_is_reported_by_its_line(tmp_path, capsys):
+    (path := tmp_path / "trace.jsonl").write_text("\n\n" + CYCLE + '{"tokens": [1], "timestamp": "noon"}')
+    assert main(["replay", str(path), "--concurrent"]) == 2
+    assert "trace.jsonl, line 15: request 13 has no 'timestamp'" in capsys.readouterr().err
+
+
 def test_with_no_file_it_makes_traffic_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(_synthetic, "synthetic_trace", partial(_synthetic.synthetic_trace, 60))
     assert main(["replay", "--json"]) == 0

@@ -31,7 +31,8 @@ def read_trace(path: str | os.PathLike[str], *, block_size: int = 512) -> Trace:
     """
     check_type("path", path, str, os.PathLike)
     parser = _Parser(check_int("the trace's block size", block_size, 1, MAX_BLOCK_SIZE))
-    name = "standard input" if path == "-" else os.fspath(path)
+    # A file's name need not be valid text, and this one is printed and drawn.
+    name = "standard input" if path == "-" else os.fsencode(path).decode(errors="replace")
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
             return Trace(name, parser.requests(stream, name))
@@ -48,11 +49,11 @@ class _Parser:
     def requests(self, stream: IO[bytes], name: str) -> Iterator[Request]:
         for number, value in read_lines(stream, name):
             try:
-                yield self._request(value)
+                yield self._request(value, number)
             except PrefixKVError as error:
                 raise InvalidValueError(f"{name}, line {number}: {error}") from None
 
-    def _request(self, value: Any) -> Request:
+    def _request(self, value: Any, line: int) -> Request:
         if not isinstance(value, dict):
             raise InvalidValueError(f"expected one JSON object a line, not {describe(value)}")
         fields = {key: item for key, item in value.items() if item is not None}
@@ -75,7 +76,7 @@ class _Parser:
                 check_type(f"'{key}'", fields[key], str, int)
         repeat = self._block_size if field == "hash_ids" else 1
         adapter, salt = (ascii(fields[key]) if key in fields else None for key in ("adapter", "salt"))
-        return Request(ids, length, repeat, _timestamp(fields), output_length, output, adapter, salt)
+        return Request(ids, length, repeat, _timestamp(fields), output_length, output, adapter, salt, line)
 
     def _prompt_field(self, fields: dict[str, Any]) -> str:
         field = next((name for name in _PROMPT_FIELDS if name in fields), None)

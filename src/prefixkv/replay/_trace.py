@@ -26,6 +26,7 @@ class Request(NamedTuple):
     output: NDArray[np.int32] | None = None
     adapter: str | int | None = None
     salt: str | None = None
+    line: int = 0  # In its file.
 
     def tokens(self) -> NDArray[np.int32]:
         return self.ids if self.repeat == 1 else self.ids.repeat(min(self.repeat, self.length))[: self.length]
@@ -87,9 +88,10 @@ class Trace:
         places = self._places
         if by_time:
             if None in self._timestamps:
-                number = self._timestamps.index(None) + 1
+                at = self._timestamps.index(None)
                 raise InvalidValueError(
-                    f"{self.name}: request {number} has no 'timestamp' in milliseconds, as a concurrent replay needs"
+                    f"{self.name}, line {self._load(places[at]).line}: request {at + 1} has no 'timestamp' in "
+                    "milliseconds, as a concurrent replay needs"
                 )
             places = [place for _, place in sorted(zip(self._timestamps, places))]
         return map(self._load, places)
