@@ -183,9 +183,10 @@ def main() -> None:
                 share = 2 * case.k.numel() * dtype.itemsize / times["ours"] / 1e6 / bandwidth
                 note = f"{share:.0%} of {bandwidth:.0f} GB/s"
                 report(f"decode, {batch} x {length:,}", name, "gather, folded SDPA", times, note)
-            case = Case.make(dtype, 16, context, shared=0.9)
-            times = race({"ours": case.paged(share=True), "plain": case.paged()}, repeats)
-            report(f"decode, 16 x {context:,}, 90% shared", name, "our plain path", times)
+            for length in (context, 8 * context):  # the shorter prefix fits in a last-level cache
+                case = Case.make(dtype, 16, length, shared=0.9)
+                times = race({"ours": case.paged(share=True), "plain": case.paged()}, repeats)
+                report(f"decode, 16 x {length:,}, 90% shared", name, "our plain path", times)
             for queries in (context // 64, context // 16, context // 4):
                 case = Case.make(dtype, 1, context, queries)
                 times = race({"ours": case.paged(), **case.contiguous()}, max(1, repeats // 3))

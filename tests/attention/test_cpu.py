@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from prefixkv.attention import paged_attention, write_kv
-from prefixkv.attention._cpu import dispatch, threads
+from prefixkv.attention._cpu import abi, dispatch, threads
 from prefixkv.errors import InvalidValueError
 from prefixkv.pool import KVPool
 from tests.attention.cases import Case, Target, assert_close, python
@@ -113,7 +113,8 @@ def test_stays_inside_its_tensors_whatever_the_tables_hold(monkeypatch):
 
     monkeypatch.setattr(native._workspace, "reserve", reserve)
     for _ in range(300):
-        size, heads, dim, v_dim = rng.choice([1, 5, 60]), rng.randint(1, 9), rng.randint(16, 70), rng.randint(16, 70)
+        size, heads = rng.choice([1, 5, 60]), rng.randint(1, 9)
+        dim, v_dim = (abi.CHUNK + rng.randint(0, 54) for _ in range(2))
         kv_dtype, tokens = rng.choice([torch.float32, torch.bfloat16]), rng.choice([2, 30])
         caches = [tensor(2, size, 1, d, dtype=kv_dtype) for d in (dim, v_dim)]
         q, out = (tensor(tokens, heads, d, dtype=torch.float32) for d in (dim, v_dim))
@@ -152,6 +153,13 @@ def test_nothing_compiles_after_warmup(monkeypatch):
             write_kv(q[:, :2], q[:, :2], *caches, torch.arange(len(q)))
             paged_attention(q, *caches, tables, starts, lengths, **options)
     assert len(built) == 3 and not recorder.buffer
+
+
+@pytest.mark.skipif(abi.LANES == 8, reason="the other tests already run on this machine's narrow vectors")
+def test_narrower_vectors_than_this_machines_are_right_too():
+    assert python("-c", f"from {abi.__name__} import LANES; print(LANES)", ATEN_CPU_CAPABILITY="avx2") == "8\n"
+    options = ["-q", "-x", "-p", "no:cacheprovider", "-k", "(numba and not torch) or stays_inside"]
+    python("-m", "pytest", *options, "tests/attention/test_attention.py", __file__, ATEN_CPU_CAPABILITY="avx2")
 
 
 def test_a_second_process_loads_the_kernels_from_disk():

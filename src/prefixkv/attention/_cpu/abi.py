@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
 
-LANES = 8
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # floats in a vector
 CHUNK = 2 * LANES  # elements of a key or value that are widened to fp32 at once
 
 # One query token against many keys, with the head's dimension along the lanes.

@@ -17,9 +17,10 @@ from prefixkv.attention._cpu import fused
 from prefixkv.attention._cpu.abi import CHUNK
 from prefixkv.attention._spans import Span, read_groups, read_spans
 
-# From this many queries on, gathering a sequence's pages is a small part of the work, and torch gains from vectors
-# wider than ours or from matrix units. With AVX2 it has neither, and measures slower than our kernel at any length.
-LONG_PREFILL = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX2" else 256
+# From this many queries on, gathering a sequence's pages is a small part of the work, and torch can gain from matrix
+# units. On x86 without them it measures slower than our kernel at any length.
+_FEATURES = torch.cpu.get_capabilities()
+LONG_PREFILL = math.inf if _FEATURES.get("avx2") and not _FEATURES.get("amx_tile") else 256
 
 
 @cache

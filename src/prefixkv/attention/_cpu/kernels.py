@@ -124,8 +124,8 @@ def _weigh_scores(a: Any, scores: Any, count: int, distance: int, head: int) -> 
     for i in range(count, padded):
         scores[i] = -np.inf
     tops = splat(_FLOOR)
-    for i in range(0, padded, 2 * LANES):
-        tops = maximum(maximum(load(scores, i), load(scores, i + LANES)), tops)
+    for i in range(0, padded, LANES):
+        tops = maximum(load(scores, i), tops)
     top, sums = largest(tops), splat(0)
     for i in range(0, padded, LANES):
         weights = exp2(load(scores, i) - splat(top))
@@ -342,10 +342,10 @@ def _write(call: Any) -> None:
 
 
 def _compile(entry: Callable[[Any], None], name: str) -> Any:
-    # Numba's disk cache goes by name and notices changes to this file only, so the name covers the other sources.
+    # Numba's disk cache goes by name and notices changes to this file only, so the name covers all else.
     here = Path(__file__).parent
     sources = b"".join((here / file).read_bytes() for file in ("abi.py", "simd.py", "tiles.py"))
-    entry.__qualname__ = f"{name}_{hashlib.sha256(sources).hexdigest()[:12]}"
+    entry.__qualname__ = f"{name}_{LANES}_{hashlib.sha256(sources).hexdigest()[:12]}"
     try:
         return numba.cfunc(types.void(types.voidptr), cache=True, error_model="numpy")(entry)
     except (RuntimeError, OSError):  # nowhere to keep the cache

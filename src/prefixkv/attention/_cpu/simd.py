@@ -1,4 +1,4 @@
-"""Raw pointers and a vector of eight floats for Numba.
+"""Raw pointers and a vector of `LANES` floats for Numba.
 
 Everything here is target-neutral LLVM IR, which LLVM lowers to whatever vector instructions the machine has.
 """

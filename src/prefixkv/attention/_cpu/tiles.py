@@ -1,7 +1,7 @@
 """The innermost loops. They are unrolled while their IR is built, so that every sum stays in a register.
 
 A `tag` is a number whose type stands for the cache's dtype, which gives each dtype its own compiled code. Rows are
-read in chunks of 16 elements. A last chunk that would run past the row is moved back to end with it; see
+read in chunks of two vectors. A last chunk that would run past the row is moved back to end with it; see
 `schedule.packing` for the order in which elements then arrive.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -55,7 +56,7 @@ def _widen_halves(b: Any, bits: Any) -> Any:
 
 
 def _load_chunk(b: Any, tag: Any, address: Any) -> list[Any]:
-    """The 16 elements at `address` as two fp32 vectors."""
+    """The chunk at `address` as two fp32 vectors."""
 
     def read(kind: Any, part: int) -> Any:
         return b.load(b.gep(b.inttoptr(address, kind.as_pointer()), [I64(part)]), align=1)
@@ -106,16 +107,18 @@ def _four_totals(b: Any, vectors: list[Any]) -> Any:
     """The sum of each of four vectors' lanes. The shuffles stay within 128 bits, where they are cheapest."""
 
     def fold(x: Any, y: Any) -> Any:
-        even = [0, 2, 8, 10, 4, 6, 12, 14]
+        even = [first + lane for first in range(0, LANES, 4) for lane in (0, 2, LANES, LANES + 2)]
         return b.fadd(shuffle(b, x, y, even), shuffle(b, x, y, [lane + 1 for lane in even]))
 
-    both = fold(fold(*vectors[:2]), fold(*vectors[2:]))
-    return b.fadd(shuffle(b, both, both, [0, 1, 2, 3]), shuffle(b, both, both, [4, 5, 6, 7]))
+    sums = fold(fold(*vectors[:2]), fold(*vectors[2:]))
+    while (half := sums.type.count // 2) >= 4:
+        sums = b.fadd(*(shuffle(b, sums, sums, list(range(first, first + half))) for first in (0, half)))
+    return sums
 
 
 @primitive(types.void, None, types.int64, LONGS, types.int64, FLOATS, FLOATS)
 def score_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, q: Any, scores: Any) -> None:
-    """`scores[h * SPLIT + t] = q[h] . rows[t]` for TILE keys and up to HEADS heads; `q` is `[chunk, HEADS, 16]`."""
+    """`scores[h * SPLIT + t] = q[h] . rows[t]` for TILE keys and up to HEADS heads; `q` is `[n, HEADS, CHUNK]`."""
 
     def emit(count: int) -> None:
         keys = 2 if count > 2 else 4
@@ -125,8 +128,8 @@ def score_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, q: Any, scores
             sums = [_variable(b, constant(0.0)) for _ in range(count * keys)]
             with _chunks(b, tag, dim) as (at, offset):
                 packed = b.gep(q, [b.mul(at, I64(HEADS))])
-                for address in later:
-                    emit_prefetch(b, b.add(address, offset))
+                for address, line in product(later, range(0, CHUNK * tag.bitwidth // 8, _CACHE_LINE)):
+                    emit_prefetch(b, b.add(address, b.add(offset, I64(line))))
                 chunks = [_load_chunk(b, tag, b.add(address, offset)) for address in now]
                 for part in range(2):
                     for head in range(count):
@@ -145,7 +148,7 @@ def score_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, q: Any, scores
 
 @primitive(types.void, None, types.int64, LONGS, types.int64, FLOATS, FLOATS)
 def weigh_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, weights: Any, sums: Any) -> None:
-    """`sums[h] += weights[h * SPLIT + t] * rows[t]` over TILE values; `sums` is `[chunk, HEADS, 16]`."""
+    """`sums[h] += weights[h * SPLIT + t] * rows[t]` over TILE values; `sums` is `[n, HEADS, CHUNK]`."""
 
     size = tag.bitwidth // 8
     row_bytes = b.mul(b.and_(b.add(dim, I64(CHUNK - 1)), I64(-CHUNK)), I64(size))

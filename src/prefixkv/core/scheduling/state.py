@@ -18,8 +18,8 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 import xxhash
+from numpy.typing import NDArray
 
 from prefixkv.core.cache.geometry import Range
 from prefixkv.core.cache.run import Run
