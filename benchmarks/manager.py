@@ -6,6 +6,7 @@ make peers
 
 import argparse
 import gc
+import logging
 import statistics
 from functools import partial
 
@@ -80,11 +81,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trace", help="a Mooncake trace, such as conversation_trace.jsonl")
     parser.add_argument("--requests", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--block-sizes", type=int, nargs="+", default=[16, 64, 256])
     parser.add_argument("--plot", metavar="PNG", help="draw the first block size's figures")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    logging.disable(logging.WARNING)  # vLLM warns of its hash seed for each new manager.
     prompts, rounds = trace_prompts(arguments.trace, arguments.requests), arguments.rounds
     contestants()
     gc.freeze()  # As vLLM does at start-up: no contestant should pay for scanning the imported modules.

@@ -1,0 +1,37 @@
+"""The docs' code runs, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets():
+    for page in PAGES:
+        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+        marks = [pytest.mark.model] if any("from_pretrained" in block for block in blocks) else []
+        if blocks:
+            yield pytest.param(blocks, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("blocks", list(snippets()))
+def test_the_snippets_of_a_page_run_in_order(blocks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("prometheus_client.REGISTRY", CollectorRegistry())
+    namespace = {"__name__": "snippet"}
+    for block in blocks:
+        exec(re.sub(r"127\.0\.0\.1:\d+", "127.0.0.1:*", block), namespace)  # Any free port will do.
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
