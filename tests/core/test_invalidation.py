@@ -48,3 +48,18 @@ def test_new_weights_get_new_hashes():
     manager = make(model="old")
     manager.clear(model="new")
     assert manager.block_hashes(ids(1, 4)) == make(model="new").block_hashes(ids(1, 4))
+
+
+@pytest.mark.parametrize("eviction", ["lru", "adaptive"])
+@pytest.mark.parametrize("text", [2, 6])
+def test_media_can_be_invalidated_in_the_block_where_a_lease_ends(text, eviction):
+    manager = make(4, partial_hits=True, eviction=eviction)
+    with_image = Prompt(ids(1, 9), media=[Media(text, 2, b"a")])
+    warm(manager, with_image)
+    manager.retain(ids(1, text))
+    manager.invalidate(media=b"a")
+    assert hit(manager, with_image) == text // 4 * 4
+    warm(manager, ids(1, text))
+    for first in (20, 40, 60):
+        warm(manager, ids(first, first + 7))
+    assert hit(manager, ids(1, text + 1)) == text

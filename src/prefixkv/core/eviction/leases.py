@@ -12,6 +12,7 @@ from prefixkv.core.cache.index import Index
 from prefixkv.core.cache.matching import closest_continuation
 from prefixkv.core.cache.run import Run
 from prefixkv.core.values.content import Content
+from prefixkv.errors import StateError
 
 _RANK = attrgetter("_rank")
 _ANY_CHILD = b"*"  # No label is this short.
@@ -48,6 +49,9 @@ class Lease:
 
     def __exit__(self, *exception: object) -> None:
         self.release()
+
+    def __reduce__(self) -> str:
+        raise StateError("a Lease belongs to its manager and cannot be copied or pickled: call retain() again")
 
     def __repr__(self) -> str:
         status = "active" if self.active else "ended"
@@ -131,7 +135,8 @@ class Leases:
         self._index.unpin(tip, None)
 
     def suspend_where(self, affected: Callable[[Content], bool]) -> list[Lease]:
-        leases = [lease for lease in self.all if affected(lease._content)]
+        """With partial hits, a lease's last block can go on past its prompt, into media that the prompt lacks."""
+        leases = [lease for lease in self.all if affected(lease._content) or (lease._tip and affected(lease._tip))]
         for lease in leases:
             self.suspend(lease)
         return leases
