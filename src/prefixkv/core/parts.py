@@ -66,5 +66,5 @@ class Parts:
         self.holdings = Holdings(index, self.evictor, self.leases, self.pipeline, tables, counters)
         self.lifecycle = Lifecycle(index, self.rows, self.pipeline, self.holdings, counters)
         self.planner = Planner(index, self.evictor, self.rows, self.pipeline, self.holdings, tables)
-        self.scheduler = Scheduler(self.planner, tables, counters)
+        self.scheduler = Scheduler(self.planner, self.leases, tables, counters)
         self.extensions: list[Extension] = []

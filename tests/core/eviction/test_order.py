@@ -156,3 +156,19 @@ def test_reading_statistics_changes_no_decision():
             return step.block_tables().tolist()
 
     assert blocks_given(look=True) == blocks_given(look=False)
+
+
+def test_a_clock_that_raises_leaves_the_manager_as_it_was():
+    times = [0]
+    manager = make(2, clock=lambda: times[0])
+    warm(manager, ids(1, 8))
+    manager.retain(ids(1, 8), ttl=5)
+    with manager.open([50] * 8) as seq:
+        times.clear()
+        with pytest.raises(IndexError):
+            manager.plan([seq])
+        times.append(1)
+        manager.check()
+        assert (seq.num_pending, manager.stats().cached_blocks) == (8, 2)
+        with manager.plan([seq]) as step:
+            assert step.ready == [seq]

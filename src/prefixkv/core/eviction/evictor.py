@@ -40,7 +40,6 @@ class Evictor:
                 self._counters.invalidated_blocks += self._index.trim(below, cut)
 
     def _make_room(self, count: int) -> None:
-        self._leases.expire()
         index, windows = self._index, self.windows
         suspended: list[Lease] = []
         while (short := count - self._allocator.num_free) > 0:

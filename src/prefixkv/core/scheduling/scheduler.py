@@ -7,6 +7,7 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.eviction.leases import Leases
 from prefixkv.core.scheduling.flight import Flight
 from prefixkv.core.scheduling.layout import Layout
 from prefixkv.core.scheduling.planner import Plan, Planner
@@ -26,8 +27,9 @@ _RAMP = np.arange(2**16, dtype=np.int64)  # Copying a slice of it is faster than
 
 
 class Scheduler:
-    def __init__(self, planner: Planner, tables: BlockTables, counters: Counters) -> None:
+    def __init__(self, planner: Planner, leases: Leases, tables: BlockTables, counters: Counters) -> None:
         self._planner = planner
+        self._leases = leases
         self._geometry = geometry = planner.index.geometry
         self._num_blocks = planner.index.allocator.num_blocks
         self._always_fits = self._num_blocks // geometry.groups * geometry.block_size
@@ -61,6 +63,7 @@ class Scheduler:
             for state in map(batch.states.__getitem__, places):
                 if state.planned < len(state.tokens):
                     self.check_capacity(len(state.tokens), state.whole_ranges(), state)
+        self._leases.expire()  # The host's clock can raise, so it is read before anything changes.
         plan = Plan(planner, starts, ends, budget)
         plan.walk(batch.states, places, caps)
         return self._pack(batch, plan, lengths)
