@@ -75,3 +75,13 @@ def test_a_block_evicted_after_one_prefix_was_never_seen_after_another():
     for tokens in ([1] * 4 + [7] * 4, [2] * 4, [3] * 8):
         warm(manager, tokens)
     assert [manager.explain([first] * 4 + [7] * 5).kind for first in (1, 2)] == ["evicted", "never_seen"]
+
+
+@pytest.mark.parametrize(("partial_hits", "expected"), [(False, 4), (True, 5)])
+@pytest.mark.parametrize("length", [7, 10])
+def test_a_cached_prompt_that_ends_in_an_atomic_span_is_complete(length, partial_hits, expected):
+    manager = make(partial_hits=partial_hits)
+    asked = Prompt(ids(1, length), media=[Media(5, length - 5, b"x", atomic=True)])
+    warm(manager, asked)
+    explanation = manager.explain(asked)
+    assert (explanation.num_cached, explanation.kind) == (expected, "complete")

@@ -43,11 +43,11 @@ def explain(parts: Parts, content: Content) -> Explanation:
 
 
 def _find_reason(parts: Parts, content: Content, hit: Hit) -> _Finding:
-    size, limit = parts.geometry.block_size, len(content.tokens) - 1
+    size = parts.geometry.block_size
     column, end = hit.length // size, hit.matched * size
     if not parts.planner.use_cache:
         return "disabled", 0, "the prefix cache is disabled"
-    if hit.length == (limit if parts.index.partial_hits else limit // size * size):
+    if hit.length == _longest_possible(content, 1 if parts.index.partial_hits else size):
         return "complete", hit.length, "that is all that can be, since the end of a prompt is always computed"
     if _is_on_its_way(parts, content, column):
         return "in_flight", hit.length, f"the block at position {column * size} is still being computed or loaded"
@@ -66,6 +66,15 @@ def _find_reason(parts: Parts, content: Content, hit: Hit) -> _Finding:
     if continues and position:
         return "tokens", position, f"the tokens differ at position {position} from what is cached"
     return "never_seen", position, f"the tokens from position {position} on were never seen, or not lately"
+
+
+def _longest_possible(content: Content, unit: int) -> int:
+    """The hit if all of `content` were cached, in multiples of `unit` tokens."""
+    length = (len(content.tokens) - 1) // unit * unit
+    for start, end in reversed(content.atomic_ranges()):
+        if start < length < end:
+            length = start // unit * unit
+    return length
 
 
 def _is_on_its_way(parts: Parts, content: Content, column: int) -> bool:

@@ -136,6 +136,14 @@ def test_a_partial_hit_stops_at_a_different_image():
     assert hit(manager, Prompt([*tokens[:7], 0], media=[Media(5, 2, b"A")])) == 7
 
 
+@pytest.mark.parametrize("windows", [(None,), (None, 3)])
+@pytest.mark.parametrize("start", [2, 4, 6])
+def test_a_partial_hit_runs_to_the_start_of_an_atomic_span_that_must_be_computed(start, windows):
+    manager = make(partial_hits=True, windows=windows)
+    prompt = Prompt(ids(1, 14), media=[Media(start, 14 - start, b"A", atomic=True)])
+    assert [warm(manager, prompt) for _ in range(3)] == [0, start, start]
+
+
 def test_a_chat_with_partial_hits_leaves_one_unfilled_block():
     manager = make(partial_hits=True)
     assert [warm(manager, ids(1, length)) for length in (5, 7, 10, 15)] == [0, 5, 7, 10]

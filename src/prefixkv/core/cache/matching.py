@@ -38,9 +38,11 @@ def find_hit(index: Index, content: Content, limit: int, partial: bool) -> Hit:
         if candidate is not None:
             at = (matched - candidate.start) * geometry.groups
             length, table = end, table + candidate.blocks[at : at + geometry.groups]
+        elif content.spans:  # If the match ends inside an atomic span, the hit can still run to its start.
+            length = _outside_atomic(content, matched * geometry.block_size)
     if not length or not _can_resume(geometry, content, table, length):
         length = resume_column(geometry, content, table, matched) * geometry.block_size
-        del table[length // geometry.block_size * geometry.groups :]
+    del table[geometry.columns(length) * geometry.groups :]
     for group, window in geometry.windowed:
         geometry.punch(table, group, 0, geometry.first_column(window, length))
     return Hit(length, table, run, matched)
