@@ -24,10 +24,10 @@ class Step:
 
     Leaving a `with` commits it, and an exception aborts it. The host runs `copies`, and then in each layer writes
     all of the step's K and V before it attends. If it is dropped while open, it raises a `ResourceWarning`, and the
-    next `plan` or commit aborts it.
+    next `plan` or commit aborts it. A step in which nothing runs holds no other up, and need not be ended.
     """
 
-    __slots__ = ("_appended", "_flight", "_lifecycle", "layout", "ready", "sequences", "starved", "waiting")
+    __slots__ = ("_appended", "_earlier", "_flight", "_lifecycle", "layout", "ready", "sequences", "starved", "waiting")
 
     sequences: list[Sequence]
     """Those that run, in the order in which they were passed."""
@@ -44,6 +44,8 @@ class Step:
         self._flight, self.layout, running, ready, starved, waiting = outcome
         self._lifecycle = lifecycle
         self._appended = False
+        if not self._flight.batch.states:
+            self._earlier = lifecycle.pipeline.flights[:]  # It is not in the pipeline, so this marks its place.
         self.sequences = passed if running is None else list(compress(passed, running))
         self.ready = self.sequences[:] if ready is None else list(compress(self.sequences, ready))
         self.starved = [passed[place] for place in starved] if starved else []
@@ -135,8 +137,10 @@ class Step:
         flight = self._flight
         if flight.outcome != "aborted":
             self._check_open("abort")
-            if flight.batch.states:
-                self._lifecycle.abort(flight)
+            flights = self._lifecycle.pipeline.flights
+            first = flight if flight.batch.states else next((f for f in flights if f not in self._earlier), None)
+            if first is not None:
+                self._lifecycle.abort(first)
             flight.outcome = "aborted"
 
     def __enter__(self) -> Step:

@@ -108,6 +108,19 @@ def test_aborting_a_step_aborts_the_later_ones():
         assert (seq.num_computed, seq.num_pending, seq.num_blocks) == (4, 8, 1)
 
 
+def test_aborting_a_step_in_which_nothing_runs_aborts_the_later_ones_too():
+    manager = make()
+    with manager.open(ids(1, 12)) as seq:
+        first, empty, *later = (manager.plan([seq], counts=[count]) for count in (4, 0, 4, 4))
+        empty.abort()
+        for step in later:
+            with pytest.raises(StateError, match="aborted"):
+                step.commit()
+        manager.plan([]).abort()
+        first.commit()
+        assert (seq.num_computed, seq.num_pending, seq.num_blocks) == (4, 8, 1)
+
+
 @pytest.mark.parametrize("leave", ["close", "preempt"])
 def test_blocks_stay_held_until_the_step_ends(leave):
     manager = make()
