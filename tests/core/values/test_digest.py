@@ -30,6 +30,17 @@ def test_type_shape_and_dtype_count():
     assert digest("ab", "c") != digest("a", "bc")
 
 
+def test_a_memoryview_keeps_its_shape_and_dtype():
+    zeros = np.zeros(6, np.uint8)
+    assert_all_differ(*map(memoryview, (zeros, zeros.reshape(2, 3), zeros.reshape(3, 2), zeros.view(np.int16))))
+    assert digest(memoryview(b"abc")) == digest(b"abc")
+
+
+def test_a_masked_array_is_not_taken_for_its_data():
+    with pytest.raises(InvalidTypeError, match="mask"):
+        digest(np.ma.array([1, 2], mask=[False, True]))
+
+
 def test_memory_layout_and_dict_order_do_not_count():
     values = np.arange(12, dtype=np.int32).reshape(3, 4)
     assert digest(values) == digest(np.asfortranarray(values)) == digest(values.astype(">i4"))

@@ -52,8 +52,12 @@ def _encode(value: Any, depth: int) -> Iterator[Any]:
     if depth > _MAX_DEPTH:
         raise InvalidValueError(f"digest takes at most {_MAX_DEPTH} levels of nesting; does a container hold itself?")
     # A value can only be a tensor or an image if its library is loaded already.
-    torch, pil = sys.modules.get("torch"), sys.modules.get("PIL.Image")
+    torch, pil, masked = map(sys.modules.get, ("torch", "PIL.Image", "numpy.ma"))
+    if isinstance(value, memoryview) and (value.ndim, value.format) != (1, "B"):
+        value = np.asarray(value)  # It has a shape or a dtype, which its bytes alone would lose.
     if isinstance(value, (np.ndarray, np.generic)):
+        if masked is not None and masked.isMaskedArray(value):
+            raise InvalidTypeError("digest cannot read a masked array: pass its .data and its .mask")
         if value.dtype.hasobject or value.dtype.names:
             raise InvalidTypeError(f"digest cannot read an array of dtype {value.dtype}: pass its contents as a list")
         dtype = value.dtype.newbyteorder("<")
