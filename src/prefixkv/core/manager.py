@@ -24,7 +24,7 @@ from prefixkv.core.scheduling.state import NEVER, Batch, SequenceState, Ticket
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
-from prefixkv.core.values.checks import MAX_INT32, check_int, check_type, describe
+from prefixkv.core.values.checks import MAX_INT32, check_int, check_type, describe, is_ordered
 from prefixkv.core.values.hashing import chain, root_hash
 from prefixkv.core.values.prompt import Adapter, Media, Prompt, check_salt, content_of, read_name
 from prefixkv.core.values.tokens import TokensLike
@@ -112,8 +112,9 @@ class BlockManager:
     def open(self, prompt: Prompt | TokensLike, *, max_cached: int | None = None, store: bool = True) -> Sequence:
         """Start a sequence. It takes no blocks, so this can be called on arrival.
 
-        `max_cached` caps the hit, as prompt logprobs need. With `store=False` it publishes nothing. Raises
-        `CapacityError` if the prompt could not run even in an empty pool.
+        `max_cached` caps the hit, as prompt logprobs need; after a preemption, what it had computed can be hit too.
+        With `store=False` it publishes nothing. Raises `CapacityError` if the prompt could not run even in an empty
+        pool.
         """
         content, parts = content_of(prompt), self._parts
         cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, NEVER)
@@ -178,7 +179,8 @@ class BlockManager:
         """
         content, priority = content_of(prompt), check_int("priority", priority, 0)
         if ttl is not None:
-            check_type("ttl", ttl, Real)
+            if not isinstance(ttl, Real) or isinstance(ttl, bool):
+                raise InvalidTypeError(f"ttl must be a number of seconds, not {describe(ttl)}")
             if not ttl >= 0:
                 raise InvalidValueError(f"ttl must be 0 seconds or more, not {ttl}")
         return self._parts.leases.add(content, priority, ttl)
@@ -244,6 +246,9 @@ class BlockManager:
         self._lifecycle.close_abandoned()
         audit(self._parts)
 
+    def __reduce__(self) -> str:
+        raise StateError("a BlockManager cannot be copied or pickled: send each step's layout to other processes")
+
     def __repr__(self) -> str:
         stats = self.stats()
         use = f"{stats.held_blocks} held, {stats.cached_blocks} cached, {stats.free_blocks} free"
@@ -275,7 +280,7 @@ class BlockManager:
 
 
 def _read_windows(windows: Iterable[int | None]) -> tuple[int | None, ...]:
-    if not isinstance(windows, Iterable) or isinstance(windows, (str, bytes)):
+    if not is_ordered(windows):
         raise InvalidTypeError(f"windows needs an entry per layer group, as in (None, 4096), not {describe(windows)}")
     entries = tuple(None if window is None else check_int("a window", window, 1) for window in windows)
     check_int("the number of windows", len(entries), 1, MAX_GROUPS)
@@ -283,7 +288,7 @@ def _read_windows(windows: Iterable[int | None]) -> tuple[int | None, ...]:
 
 
 def _read_counts(counts: Any, sequences: list[Sequence]) -> list[int]:
-    if not isinstance(counts, Iterable):
+    if not isinstance(counts, (list, Mapping)) and not is_ordered(counts):
         raise InvalidTypeError(f"counts must be a list or dict with a cap for each sequence, not {describe(counts)}")
     if isinstance(counts, Mapping):
         for key in counts:

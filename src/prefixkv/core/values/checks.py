@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from prefixkv.errors import InvalidTypeError, InvalidValueError
@@ -39,3 +40,9 @@ def check_type(name: str, value: object, *types: type) -> None:
     """Raise unless `value` is one of `types`. A bool does not pass for an int."""
     if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
         raise InvalidTypeError(f"{name} must be {' or '.join(t.__name__ for t in types)}, not {describe(value)}")
+
+
+def is_ordered(value: object) -> bool:
+    """Whether `value` can stand for a list. A set's order differs between processes, and a dict gives only keys."""
+    is_scalar = isinstance(value, (str, bytes)) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not is_scalar and not isinstance(value, (set, frozenset, Mapping))

@@ -76,7 +76,7 @@ class Prompt:
         if not ids:
             raise InvalidValueError("the prompt is empty: it needs at least one token")
         scope = _PLAIN if adapter is None and salt is None else _read_scope(adapter, salt)
-        self._content = Content(scope, ids, () if media == () else _read_spans(media, ids))
+        self._content = Content(scope, ids, () if type(media) is tuple and not media else _read_spans(media, ids))
 
     @property
     def tokens(self) -> NDArray[np.int32]:
