@@ -20,7 +20,7 @@ class Sequence:
     """A prompt and what has been generated after it, from `BlockManager.open`. It closes on leaving a `with`.
 
     Once it is closed it can still be read, and calls that would change it raise `StateError`. If it is dropped
-    without `close()`, it raises a `ResourceWarning`, and its blocks come back at the manager's next call.
+    without `close()`, it raises a `ResourceWarning`, and its blocks come back at the next `plan` or `stats`.
     """
 
     __slots__ = ("__weakref__", "_computed_at_close", "_lifecycle", "_state")
