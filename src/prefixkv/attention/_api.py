@@ -135,7 +135,7 @@ def paged_attention(
     check.per_head("sinks", sinks, heads, device)
     check.per_head("alibi_slopes", alibi_slopes, heads, device)
     if isinstance(shared_prefixes, SharedPrefixes):
-        shared_prefixes = torch.tensor(shared_prefixes.table).to(device, non_blocking=True)
+        shared_prefixes = torch.tensor(shared_prefixes.table, device="cpu").to(device, non_blocking=True)
     if shared_prefixes is not None:
         check.tensor("shared_prefixes", shared_prefixes, (sequences, 4), (torch.int32,), device)
     if out is None:

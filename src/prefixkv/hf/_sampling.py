@@ -27,7 +27,7 @@ class Sampler:
         """`logits` is `[vocabulary]`, and is left as it is."""
         scores = logits.to("cpu", torch.float32, copy=True)
         if self._seen is not None:
-            seen = torch.tensor(list(self._seen))
+            seen = torch.tensor(list(self._seen), device="cpu")
             before = scores[seen]
             scores[seen] = torch.where(before < 0, before * self._penalty, before / self._penalty)
         token = int(scores.argmax()) if self._random is None else self._draw(scores, self._random.random())

@@ -103,7 +103,7 @@ def end_tokens(model: Any, tokenizer: Any) -> list[int]:
     ids = model.generation_config.eos_token_id
     if ids is None:
         ids = getattr(tokenizer, "eos_token_id", None)
-    return [] if ids is None else torch.as_tensor(ids).flatten().tolist()
+    return [] if ids is None else torch.as_tensor(ids, device="cpu").flatten().tolist()
 
 
 def warn_of_ignored_settings(model: Any, stacklevel: int) -> None:

@@ -63,7 +63,7 @@ class _Qwen2VL(Tower):
         return int(tile["image_grid_thw"].prod() // self._model.config.vision_config.spatial_merge_size**2)
 
     def positions(self, tokens: NDArray[np.int32], grids: list[Tensor]) -> NDArray[np.int64]:
-        ids = torch.tensor(tokens, dtype=torch.int64)[None]
+        ids = torch.tensor(tokens, dtype=torch.int64, device="cpu")[None]
         kinds = (ids == self._model.config.image_token_id).int()
         index, _ = self._model.model.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=torch.cat(grids))
         return np.asarray(index[:, 0], np.int64)

@@ -227,7 +227,8 @@ class KVPool:
         shared = [shared_prefixes and window is None for window in self._windows]
         batch = Batch(self, upload(layout, shared, self.block_size, self.device, buffers))
         if len(layout.copies):
-            sources, destinations = torch.tensor(layout.copies).to(self.device, non_blocking=True).unbind(1)
+            copies = torch.tensor(layout.copies, device="cpu")
+            sources, destinations = copies.to(self.device, non_blocking=True).unbind(1)
             self._words()[:, destinations] = self._words()[:, sources]
         return batch
 
