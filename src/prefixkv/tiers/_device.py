@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +16,24 @@ from prefixkv.pool import KVPool
 from prefixkv.tiers._format import Row
 
 Pairs = Iterable[tuple[int, Row]]
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+
+
+def _pinned(size: int) -> Row:
+    """`size` bytes that stay pinned until their last view goes.
+
+    torch's `pin_memory=True` would round the size up to a power of two, and keep the memory after it is freed.
+    """
+    cuda: Any = torch.cuda
+    runtime, page = cuda.cudart(), mmap.PAGESIZE
+    memory = np.empty(size + 2 * page, np.uint8)  # so that no pinned page holds anything else
+    start = -memory.ctypes.data % page
+    address = memory.ctypes.data + start
+    if error := int(runtime.cudaHostRegister(address, size, _PORTABLE)):
+        raise RuntimeError(f"cudaHostRegister failed with error {error}")
+    weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
+    return memory[start : start + size]
 
 
 class Device:
@@ -33,7 +53,8 @@ class Device:
         try:
             if self._stream is None or not count:
                 return np.empty(shape, np.uint8)
-            return torch.empty(shape, dtype=torch.uint8, pin_memory=True).numpy()
+            with torch.cuda.device(self._blocks.device):
+                return _pinned(count * self.block_bytes).reshape(shape)
         except (MemoryError, ValueError, RuntimeError) as error:
             size = count * self.block_bytes / 2**30
             raise InvalidValueError(f"{size:.1f} GiB of host memory cannot be had: lower host_blocks") from error

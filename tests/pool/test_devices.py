@@ -1,0 +1,108 @@
+"""What only a GPU would otherwise show: torch's default device, pinned memory and the tiers' side stream."""
+
+import contextlib
+import mmap
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from prefixkv import BlockManager
+from prefixkv.attention import paged_attention
+from prefixkv.errors import InvalidValueError
+from prefixkv.tiers._device import Device
+from tests.attention.cases import Case, assert_close
+from tests.pool.host import KV_HEADS, make_pool
+
+
+def elsewhere():
+    """Stands for `torch.set_default_device("cuda")`: a tensor made without a device is not on the host."""
+    return torch.device("meta")
+
+
+def test_block_copies_ignore_the_default_device():
+    pool, manager = make_pool(), BlockManager(64, 4)
+    parent = manager.open([1, 2])
+    with manager.plan([parent]) as step:
+        pool.prepare(step.layout).attend(0, *torch.ones(3, 2, KV_HEADS, 32))
+        step.append([3])
+    with manager.plan([parent, parent.fork()]) as step, elsewhere():
+        pool.prepare(step.layout)
+        [(source, destination)] = step.layout.copies.tolist()
+    assert pool.read_blocks([source]).any() and torch.equal(*pool.read_blocks([source, destination]))
+
+
+def test_shared_prefixes_ignore_the_default_device():
+    arguments, options, expected, _ = Case([(40, 1), (41, 1)], prefixes={1: (0, 2)}).build()
+    with elsewhere():
+        got = paged_attention(*arguments, **options)
+    assert_close(got, expected)
+
+
+def test_the_engine_ignores_the_default_device():
+    pytest.importorskip("transformers")
+    from tests.hf.helpers import run, small_engine, tiny, tokens
+
+    def generate(model):
+        return run(small_engine(model), tokens(22), repetition_penalty=1.5).token_ids
+
+    model = tiny(eos_token_id=271)
+    with elsewhere():
+        got = generate(model)
+    assert got == generate(model)
+
+
+@pytest.fixture
+def pinning(monkeypatch):
+    """A `Device` that believes it is on a GPU, and a CUDA runtime that records what is pinned."""
+    runtime = SimpleNamespace(pinned={}, error=0)
+
+    def register(address, size, flags):
+        if not runtime.error:
+            runtime.pinned[address] = size
+        return runtime.error
+
+    runtime.cudaHostRegister, runtime.cudaHostUnregister = register, runtime.pinned.pop
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+    device = Device(make_pool())
+    device._stream = object()
+    return device, runtime
+
+
+def test_the_host_tier_pins_only_its_size_and_only_while_it_is_used(pinning):
+    device, runtime = pinning
+    rows = device.allocate(5)
+    assert rows.shape == (5, device.block_bytes) and rows.ctypes.data % mmap.PAGESIZE == 0
+    assert runtime.pinned == {rows.ctypes.data: rows.nbytes}
+    row = rows[3]
+    del rows
+    assert runtime.pinned
+    del row
+    assert not runtime.pinned
+
+
+def test_memory_that_cannot_be_pinned_is_reported(pinning):
+    device, runtime = pinning
+    runtime.error = 2
+    with pytest.raises(InvalidValueError, match="lower host_blocks"):
+        device.allocate(5)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("pinned", [True, False])
+def test_tier_copies_wait_for_the_cuda_kernels_before_them(pinned):
+    pool = make_pool(device="cuda")
+    device = Device(pool)
+    rows = device.allocate(2) if pinned else np.empty((2, device.block_bytes), np.uint8)
+    assert torch.from_numpy(rows).is_pinned() == pinned
+    data = torch.randint(1, 256, pool._bytes.shape, dtype=torch.uint8, device="cuda")
+    torch.cuda._sleep(10**8)  # a copy that did not wait would read zeros
+    pool._bytes.copy_(data)
+    device.follow_caller()
+    device.read(zip([7, 2], rows))
+    expected = pool.read_blocks([7, 2])
+    assert torch.equal(torch.from_numpy(rows), expected)
+    device.write(zip([0, 1], rows))
+    assert torch.equal(pool.read_blocks([0, 1]), expected)
