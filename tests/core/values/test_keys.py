@@ -123,3 +123,14 @@ prompt = Prompt(range(1, 10), adapter=Adapter("a", 1), media=[Media(5, 2, digest
 print(BlockManager(8, 4, model="m").block_hashes(prompt), "torch" in sys.modules)"""
     output = subprocess.check_output([sys.executable, "-c", program], env={**os.environ, "PYTHONHASHSEED": seed})
     assert output.decode().strip() == "[2946979341566780130, 9016875029386750929] False"
+
+
+def test_a_span_cut_by_truncation_is_not_the_shorter_span_with_its_digest():
+    manager, short = make(), Prompt(ids(1, 13), media=[Media(4, 4, A)])
+    warm(manager, short)
+    with manager.open(Prompt(ids(1, 13), media=[Media(4, 8, A)])) as seq:
+        seq.truncate(8)
+        seq.append(ids(9, 13))
+        with manager.plan([seq]):
+            assert seq.num_cached == 4
+    assert hit(manager, short) == 12

@@ -11,7 +11,7 @@ from prefixkv.core.scheduling.flight import Flight, Pipeline
 from prefixkv.core.scheduling.holdings import Holdings
 from prefixkv.core.scheduling.state import NO_ROOM, Batch, Rows, SequenceState
 from prefixkv.core.stats import Counters
-from prefixkv.core.values.content import Span, spans_within
+from prefixkv.core.values.content import spans_within
 from prefixkv.core.values.tokens import Ints
 
 
@@ -138,7 +138,7 @@ class Lifecycle:
         state.spans = spans_within(state.spans, 0, length)
         if state.spans and (last := state.spans[-1]).end > length:
             # Its KV was computed for the longer span, so no other request can be said to have the same.
-            state.spans = (*state.spans[:-1], Span.of(last.start, length, last.digest, False, state.tokens))
+            state.spans = (*state.spans[:-1], last.cut(length))
             state.tier_keys.clear()
             self._holdings.detach(state)
         for flight in self.pipeline.flights:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from prefixkv.core.values.digest import digest, encode_scalar
 from prefixkv.core.values.tokens import Ints, as_numpy
 
+_NO_TOKEN = b"\xff\xff\xff\xff"  # Opens a span's key, so that it cannot be mistaken for the tokens around it.
+
 
 class Scope(NamedTuple):
     """What all of a sequence's KV depends on. Different scopes share nothing."""
@@ -37,8 +39,11 @@ class Span(NamedTuple):
     def of(cls, start: int, end: int, media: str | bytes, atomic: bool, tokens: Ints) -> Span:
         # Attention inside an atomic span may run both ways, so its first block depends on its last token.
         inside = tokens[start:end].tobytes() if atomic else None
-        # The key opens with bytes that no token has, so it cannot be mistaken for the tokens around it.
-        return cls(start, end, media, atomic, b"\xff\xff\xff\xff" + digest(start, end, media, inside))
+        return cls(start, end, media, atomic, _NO_TOKEN + digest(start, end, media, inside))
+
+    def cut(self, end: int) -> Span:
+        """What a truncation leaves. It differs from this span, and from a shorter one with the same digest."""
+        return self._replace(end=end, key=_NO_TOKEN + digest(self.key, end))
 
 
 Spans = tuple[Span, ...]
