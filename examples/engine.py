@@ -66,7 +66,7 @@ class Job:
 
     @property
     def is_done(self):
-        return len(self.output) == self.max_new_tokens or self.output[-1:] == [self.stop_token]
+        return len(self.output) >= self.max_new_tokens or self.output[-1:] == [self.stop_token]
 
 
 class Engine:
@@ -82,9 +82,10 @@ class Engine:
 
     def submit(self, prompt, max_new_tokens, stop_token=None):
         """Can be called between any two steps. Opening takes no blocks, so there is no separate queue."""
-        sequence = self.manager.open(prompt)
-        self.jobs[sequence] = Job(max_new_tokens, stop_token)
-        return self.jobs[sequence]
+        job = Job(max_new_tokens, stop_token)
+        if not job.is_done:
+            self.jobs[self.manager.open(prompt)] = job
+        return job
 
     def run(self):
         while self.jobs:
