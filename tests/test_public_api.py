@@ -41,7 +41,7 @@ def describe(name, value):
 
 BUILT_BY_THE_LIBRARY = {
     "Batch", "CachedRun", "Events", "Explanation", "FixedBuffers", "Layout", "Lease", "Probe", "Sequence",
-    "ServedRequest", "Stats", "Step", "Trace", "Transfer", "Transfers",
+    "ServedRequest", "SharedPrefixes", "Stats", "Step", "Trace", "Transfer", "Transfers",
 }  # fmt: skip
 
 

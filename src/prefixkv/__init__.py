@@ -8,6 +8,7 @@ from prefixkv.core.outside.events import AllCleared, BlocksRemoved, BlocksStored
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.core.outside.transfers import Transfers
 from prefixkv.core.scheduling.layout import Layout
+from prefixkv.core.scheduling.sharing import SharedPrefixes
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
@@ -48,6 +49,7 @@ __all__ = [
     "Prompt",
     "Sequence",
     "ServedRequest",
+    "SharedPrefixes",
     "StateError",
     "Stats",
     "Step",

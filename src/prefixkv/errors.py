@@ -38,6 +38,9 @@ class CapacityError(PrefixKVError):
         super().__init__(message)
         self.sequence = sequence
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args  # It can cross to another process, where the sequence would mean nothing.
+
 
 class InvariantError(PrefixKVError):
     """A self-check failed: a fault in prefixkv or its platform, not in the caller."""

@@ -34,7 +34,9 @@ def test_stop_tokens_and_a_job_that_outgrows_the_pool(example):
         engine.submit(prompt, 23),
         engine.submit(prompt, 99),
     )
+    empty = engine.submit(prompt, 0)
     engine.run()
+    assert (empty.output, empty.error) == ([], None)
     assert stopped.output == expected[: expected.index(expected[5]) + 1]
     assert (exact.output, exact.error) == (expected, None)
     assert endless.output == expected and isinstance(endless.error, CapacityError)

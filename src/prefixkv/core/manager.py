@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from numbers import Real
+from sys import float_info
 from typing import Any
 
 from prefixkv.core import invalidation
@@ -183,7 +184,7 @@ class BlockManager:
                 raise InvalidTypeError(f"ttl must be a number of seconds, not {describe(ttl)}")
             if not ttl >= 0:
                 raise InvalidValueError(f"ttl must be 0 seconds or more, not {ttl}")
-        return self._parts.leases.add(content, priority, ttl)
+        return self._parts.leases.add(content, priority, None if ttl is None else min(ttl, float_info.max))
 
     def invalidate(
         self, *, adapter: str | int | None = None, salt: str | bytes | None = None, media: bytes | str | None = None
@@ -255,7 +256,7 @@ class BlockManager:
         return f"<BlockManager: {self.num_blocks} blocks of {self.block_size} tokens, {use}>"
 
     def _read_sequences(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], Batch]:
-        if not isinstance(sequences, (list, Iterable)):
+        if not isinstance(sequences, (list, Mapping)) and not is_ordered(sequences):
             raise InvalidTypeError(f"plan takes a list of sequences, not {describe(sequences)}")
         passed = list(sequences)
         try:

@@ -67,6 +67,7 @@ BAD_TOKENS = [
     (7, "int"),
     (None, "NoneType"),
     (range(10**12), "limit of 16777216"),
+    (range(10**30, 0, -7), "limit of 16777216"),
     (np.broadcast_to(1, 2**40), "limit of 16777216"),
 ]
 
@@ -129,6 +130,7 @@ def test_bad_values(call, cause):
         (lambda m, s: m.plan([s], counts=[1, 1]), "2 entries for 1"),
         (lambda m, s: m.plan([s], counts=[-1]), "counts"),
         (lambda m, s: m.plan([s], counts={0: 1}), "counts"),
+        (lambda m, s: m.plan({s}), "list of sequences"),
         (lambda m, s: m.plan([s], counts={1}), "list or dict"),
         (lambda m, s: m.plan([s], counts=torch.tensor(1)), "list or dict"),
         (lambda m, s: m.retain([1], ttl="3"), "number of seconds"),
@@ -198,4 +200,11 @@ def test_a_sequence_that_outgrows_the_pool_is_named_and_nothing_changes():
         with pytest.raises(CapacityError, match="13 tokens needs 4 blocks") as caught:
             manager.plan([other, seq])
         assert caught.value.sequence is seq
+        sent = pickle.loads(pickle.dumps(caught.value))
+        assert (type(sent), str(sent), sent.sequence) == (CapacityError, str(caught.value), None)
         assert (manager.stats(), other.num_pending) == (before, 1)
+
+
+@pytest.mark.parametrize("ttl", [10**400, float("inf")], ids=["huge", "infinite"])
+def test_a_lease_may_last_for_ever(ttl):
+    assert make().retain([1], ttl=ttl).active

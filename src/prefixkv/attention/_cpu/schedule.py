@@ -19,7 +19,7 @@ _Token = tuple[int, int]  # row of q, position
 @cache
 def packing(dim: int, interleaved: bool) -> NDArray[np.int64]:
     """Which element of a row each place of its packed form holds; -1 where the last chunk repeats an element."""
-    lanes = np.arange(CHUNK, dtype=np.int64)
+    lanes: NDArray[np.int64] = np.arange(CHUNK, dtype=np.int64)
     if interleaved:
         lanes = np.concatenate([lanes[::2], lanes[1::2]])
     starts = np.arange(0, dim, CHUNK)[:, None]

@@ -63,7 +63,7 @@ class Layout:
                 return np.arange(first, first + len(positions), dtype=np.int64)
             return _all_slots(tables[0, column:], size)[offset : offset + len(positions)]
         columns = positions // size
-        rows = np.arange(0, count * width, width or 1, dtype=np.int64)
+        rows: NDArray[np.int64] = np.arange(0, count * width, width or 1, dtype=np.int64)
         if len(positions) > count:
             rows = rows.repeat(self.query_start[1:] - self.query_start[:-1])
         slots: NDArray[np.int64] = tables.take(rows + columns).astype(np.int64)

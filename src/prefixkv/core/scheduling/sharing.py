@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["SharedPrefixes", "find_shared_prefixes"]
-
 # The columns of `SharedPrefixes.table`.
 LENGTH, MEMBER, RANK, SIZE = range(4)
 

@@ -39,7 +39,10 @@ def as_ints(values: NDArray[Any], typecode: str = "i") -> Ints:
 
 def read_tokens(tokens: TokensLike) -> Ints:
     """Check and copy token ids, of which there may be none."""
-    if isinstance(tokens, (list, tuple, range)):
+    if isinstance(tokens, (list, tuple)):
+        return _read_list(tokens)
+    if isinstance(tokens, range):
+        check_length(-((tokens.start - tokens.stop) // tokens.step))  # `len` overflows on the longest.
         return _read_list(tokens)
     if isinstance(tokens, np.ndarray):
         return _read_array(tokens)

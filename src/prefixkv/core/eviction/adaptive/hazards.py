@@ -45,7 +45,7 @@ class Hazards:
         self._kinds, self._starts, self._weights = array("q"), array("d"), array("d")
         self._free: list[int] = []
         self._ended = array("d")  # Since the last fit: kind, age, weight, and the weight that was hit.
-        self._counted = np.zeros(self._shape)  # The time of the waits in progress that is in `_waited` already.
+        self._counted: Floats = np.zeros(self._shape)  # The time of the waits in progress that `_waited` has already.
         self._waited = np.zeros(self._shape)
         self._hits = np.zeros(self._shape)
         self._fitted_at = 0
