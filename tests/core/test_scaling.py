@@ -3,6 +3,7 @@
 import gc
 import sys
 import tracemalloc
+from types import FunctionType, ModuleType
 
 import numpy as np
 import pytest
@@ -28,12 +29,24 @@ def lines_run(work):
         return trace
 
     previous = sys.gettrace()
+    gc.disable()  # A collection would run others' finalizers and callbacks, and their lines would count.
     sys.settrace(trace)
     try:
         work()
     finally:
         sys.settrace(previous)
+        gc.enable()
     return count
+
+
+def objects_kept(manager):
+    """What it reaches. A count of the whole process would move with other threads and tests."""
+    found, pending = {}, [manager]
+    for item in pending:
+        if id(item) not in found and not isinstance(item, (type, FunctionType, ModuleType)):
+            found[id(item)] = item
+            pending += gc.get_referents(item)
+    return sum(not isinstance(item, int) for item in found.values())  # Only small ints are shared.
 
 
 def test_eviction_does_the_same_work_in_a_small_and_a_large_pool():
@@ -50,11 +63,7 @@ def test_eviction_does_the_same_work_in_a_small_and_a_large_pool():
 def test_a_long_prompt_runs_no_more_lines_and_keeps_no_more_objects_than_a_short_one():
     def cost(length):
         manager = BlockManager(70_000, 16)
-        gc.collect()
-        before = len(gc.get_objects())
-        lines = lines_run(lambda: serve(manager, unique(1, length)))
-        gc.collect()
-        return lines, len(gc.get_objects()) - before
+        return lines_run(lambda: serve(manager, unique(1, length))), objects_kept(manager)
 
     cost(1_000)
     assert cost(1_000) == cost(1_000_000)
