@@ -155,7 +155,7 @@ def bookkeeping(prompts):
         tracemalloc.start()
         driver = PrefixKV()
         for prompt in work:
-            driver.serve(prompt)
+            driver.serve(driver.native(prompt))  # A copy, since numpy keeps some bytes on each array that is read.
         print(f"  {name:44} {tracemalloc.get_traced_memory()[0] / (driver.manager.stats().cached_blocks * 16):.1f}")
         tracemalloc.stop()
 

@@ -233,6 +233,8 @@ class Index:
 
     def _link(self, parent: Run, child: Run, label: bytes) -> None:
         child.parent, child.label = parent, label
+        if not parent.children:
+            parent.children = {}
         parent.children[label] = child
         if self.partial_hits:
             if parent.sorted_labels is None:

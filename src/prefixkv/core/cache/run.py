@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from types import MappingProxyType
+from typing import Any, cast
 
 from prefixkv.core.values.content import Content, Scope, Spans
 from prefixkv.core.values.tokens import Ints
+
+_NO_CHILDREN = cast("dict[bytes, Run]", MappingProxyType({}))  # Most runs are leaves, so they share this one.
 
 
 class Run(Content):
@@ -30,7 +33,7 @@ class Run(Content):
         self.end = end
         self.parent: Run | None = None
         self.label = b""  # The key of its first column, under which its parent lists it.
-        self.children: dict[bytes, Run] = {}
+        self.children = _NO_CHILDREN
         self.sorted_labels: list[bytes] | None = None  # Of the children; kept only for partial hits.
         self.pins = 0  # Sequences and leases that end here, plus children that are pinned.
         self.idle = False  # Whether the policy has it.
