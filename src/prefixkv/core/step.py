@@ -22,9 +22,10 @@ from prefixkv.errors import InvalidValueError, StateError
 class Step:
     """What `BlockManager.plan` decided, for S sequences and T tokens. The arrays are those of its `layout`.
 
-    Leaving a `with` commits it, and an exception aborts it. The host runs `copies`, and then in each layer writes
-    all of the step's K and V before it attends. If it is dropped while open, it raises a `ResourceWarning`, and the
-    next `plan` or commit aborts it. A step in which nothing runs holds no other up, and need not be ended.
+    Leaving a `with` commits it; an exception aborts it, as does a commit that is refused there. The host runs `copies`,
+    and then in each layer writes all of the step's K and V before it attends. If it is dropped while open, it raises a
+    `ResourceWarning`, and the next `plan` or commit aborts it. A step in which nothing runs holds no other up, and need
+    not be ended.
     """
 
     __slots__ = ("_appended", "_earlier", "_flight", "_lifecycle", "layout", "ready", "sequences", "starved", "waiting")
@@ -149,10 +150,11 @@ class Step:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._flight.outcome == "open":
-            if kind is None:
+        try:
+            if kind is None and self._flight.outcome == "open":
                 self.commit()
-            else:
+        finally:
+            if self._flight.outcome == "open":  # Also if the commit was refused: nobody is left to end it.
                 self.abort()
 
     def __del__(self) -> None:

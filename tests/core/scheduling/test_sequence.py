@@ -178,3 +178,56 @@ def test_a_partial_hit_finds_its_own_image_among_many_with_the_same_template():
     for question, image in enumerate([b"A", b"B", b"C"]):
         warm(manager, ask(image, question))
     assert [hit(manager, ask(image, 7)) for image in (b"A", b"B", b"C", b"D")] == [4, 4, 4, 1]
+
+
+@pytest.mark.parametrize("how", ["truncated", "published by another", "between two chunks"])
+@pytest.mark.parametrize(("is_known", "first"), [(False, 3), (True, 4)])
+def test_the_row_before_an_unknown_token_is_never_skipped(how, is_known, first):
+    manager = make(partial_hits=True)
+    with manager.open(ids(1, 4)) as seq:
+        if how == "truncated":
+            run(manager, seq)
+            seq.truncate(3)
+            seq.append(4)
+        else:
+            if how == "between two chunks":
+                run(manager, seq, max_tokens=3)
+            warm(manager, ids(1, 4))
+        seq.append([5, 6]) if is_known else seq.append_unknown(2)
+        assert run(manager, seq).positions.tolist() == ids(first, 5)
+
+
+@pytest.mark.parametrize("is_draft", [True, False])
+@pytest.mark.parametrize(("kept", "expected"), [(3, 0), (4, 4)])
+def test_tokens_dropped_after_a_preemption_inside_their_step_are_not_published(is_draft, kept, expected):
+    manager = make()
+    with manager.open([1, 2]) as seq:
+        with manager.plan([seq]) as step:
+            step.append([3])
+        seq.append([4, 5], draft=is_draft)
+        with manager.plan([seq]):
+            seq.preempt()
+            seq.truncate(kept)
+        assert hit(manager, ids(1, 5)) == expected
+
+
+@pytest.mark.parametrize(("resolves", "expected"), [(False, 0), (True, 4)])
+def test_tokens_resolved_after_a_preemption_inside_their_step_are_published(resolves, expected):
+    manager = make()
+    with start(manager, ids(1, 3)) as seq:
+        seq.append_unknown()
+        with manager.plan([seq]):
+            seq.preempt()
+            seq.resolve([4] * resolves)
+        assert (hit(manager, ids(1, 5)), hit(manager, [1, 2, 3, 0, 5])) == (expected, 0)
+
+
+def test_a_step_whose_commit_is_refused_on_leaving_its_with_is_aborted():
+    manager = make()
+    with manager.open(ids(1, 5)) as a, manager.open(ids(11, 15)) as b:
+        first = manager.plan([a])
+        with pytest.raises(StateError, match="plan order"), manager.plan([b]) as second:
+            pass
+        assert "aborted" in repr(second) and b.num_pending == 5
+        first.commit()
+        assert run(manager, b).ready == [b]

@@ -5,8 +5,10 @@ import pickle
 import random
 
 import numpy as np
+import pytest
 
 from prefixkv.core.scheduling.sharing import find_shared_prefixes
+from tests.core.helpers import ids, make, run, start
 
 BLOCK = 4
 
@@ -65,3 +67,12 @@ def test_saves_as_much_as_the_best_choice_of_whole_subtrees():
         for group, length in shared.groups():
             assert len(group) > 1 and all(len(prefixes[i]) * BLOCK >= length for i in group)
             assert len({tuple(prefixes[i][: length // BLOCK]) for i in group}) == 1
+
+
+@pytest.mark.parametrize(("window", "other", "groups"), [(4, 11, []), (5, 1, []), (6, 11, []), (6, 1, [([0, 1], 8)])])
+def test_the_holes_behind_a_window_are_not_a_shared_prefix(window, other, groups):
+    manager = make(windows=(window,))
+    with start(manager, ids(1, 8)) as a, start(manager, ids(other, other + 7)) as b:
+        a.append(0)
+        b.append(1)
+        assert run(manager, a, b).layout.shared_prefixes().groups() == groups

@@ -38,6 +38,23 @@ def test_a_prompt_is_an_immutable_copy():
     assert repr(prompt) == "<Prompt: 40 tokens, adapter 'a', 2 media, salted>"
 
 
+class Index:
+    def __index__(self):
+        return 5
+
+
+@pytest.mark.parametrize("length", [1, 24, 25, 100])
+def test_the_length_of_a_list_does_not_decide_whether_it_is_read(length):
+    for item in (torch.tensor([5]), torch.tensor([[5]]), torch.tensor(5), np.array(5), np.uint8(5), Index()):
+        assert Prompt([item] * length).tokens.tolist() == [5] * length
+    assert Prompt([torch.tensor([1])] * length).tokens.tolist() == [1] * length
+    refused = {"bool": [True, torch.tensor(True), torch.tensor([False])], "nested": [torch.tensor([5, 5]), [5]]}
+    for cause, items in refused.items():
+        for item in items:
+            with pytest.raises(PrefixKVError, match=cause):
+                Prompt([item] * length)
+
+
 BAD_TOKENS = [
     ([], "empty"),
     (np.array([]), "empty"),

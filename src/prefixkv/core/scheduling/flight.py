@@ -131,6 +131,10 @@ class Pipeline:
             self.deferred.append((flights, state, blocks))
         return bool(flights)
 
+    def predecessors(self, state: SequenceState) -> list[SequenceState]:
+        """The states that `state` replaced at its preemptions, and that have yet to see their open steps out."""
+        return [other for _, other, blocks in self.deferred if blocks is None and other.ticket is state.ticket]
+
     def pop_due(self) -> list[tuple[SequenceState, Ints | None]]:
         entries, self.deferred, due = self.deferred, [], []
         for entry in entries:

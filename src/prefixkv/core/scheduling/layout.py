@@ -81,8 +81,14 @@ class Layout:
         return indptr, tables[np.arange(tables.shape[1]) <= full[:, None]], (rest + 1).astype(np.int32)
 
     def shared_prefixes(self, group: int = 0) -> SharedPrefixes:
-        """Which decoding sequences begin with the same blocks, for `paged_attention`."""
-        return find_shared_prefixes(self.block_tables(group), self.query_start, self.seq_lens, self.block_size)
+        """Which decoding sequences begin with the same blocks, for `paged_attention`.
+
+        A sequence whose window has left its first block behind shares nothing.
+        """
+        tables, seq_lens = self.block_tables(group), self.seq_lens
+        if (window := self.windows[group]) is not None:
+            seq_lens = np.where(seq_lens - window < self.block_size, seq_lens, 0)
+        return find_shared_prefixes(tables, self.query_start, seq_lens, self.block_size)
 
     def __repr__(self) -> str:
         return f"<Layout: {len(self.seq_lens)} sequences, {len(self.token_ids)} tokens>"

@@ -93,7 +93,7 @@ class Lifecycle:
                 holdings.release_all(state)
         for state, length in list(flight.lengths_before_append().items()):
             if not state.closed:
-                self._shorten(state, length)
+                self._shorten_all(state, length)
 
     def _release_deferred(self) -> None:
         for state, blocks in self.pipeline.pop_due():
@@ -114,6 +114,10 @@ class Lifecycle:
             self._holdings.set_due(state)
 
     def resolve(self, state: SequenceState, tokens: Ints) -> None:
+        for each in (*self.pipeline.predecessors(state), state):
+            self._resolve(each, tokens)
+
+    def _resolve(self, state: SequenceState, tokens: Ints) -> None:
         for position, token in zip(state.unknown, tokens):
             state.tokens[position] = token
         del state.unknown[: len(tokens)]
@@ -123,11 +127,18 @@ class Lifecycle:
 
     def truncate(self, state: SequenceState, length: int) -> SequenceState:
         """Returns the state that the sequence goes on with, which is a new one if it had to be preempted."""
-        self._shorten(state, length)
+        self._shorten_all(state, length)
         window_is_gone = length < state.slid and (
             self.geometry.blocks_behind(length) < self.geometry.blocks_behind(state.slid)
         )
         return self.preempt(state) if window_is_gone else state
+
+    def _shorten_all(self, state: SequenceState, length: int) -> None:
+        """If it was preempted inside a step, that step must not publish the dropped tokens either."""
+        for predecessor in self.pipeline.predecessors(state):
+            if length < len(predecessor.tokens):
+                self._shorten(predecessor, length)
+        self._shorten(state, length)
 
     def _shorten(self, state: SequenceState, length: int) -> None:
         del state.tokens[length:], state.unknown[bisect_left(state.unknown, length) :]

@@ -210,8 +210,8 @@ class SequenceState(Content):
 
     @property
     def hit_limit(self) -> int:
-        """The longest hit that leaves it something to compute, and its drafts whole."""
-        limit = min(len(self.tokens) - 1, self.final, self.ticket.max_cached)
+        """The longest hit that skips no row whose logits are needed: the last known token's, or the drafts'."""
+        limit = min(self.final - 1, self.ticket.max_cached)
         return min(limit, self.drafts[0][0]) if self.drafts else limit
 
     def whole_ranges(self) -> list[Range]:

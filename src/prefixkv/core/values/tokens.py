@@ -6,7 +6,9 @@ have negative holes, are `array("i")`. Both fit int32.
 
 from __future__ import annotations
 
+import operator
 from array import array
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -89,15 +91,23 @@ def _read_list(tokens: list[Any] | tuple[Any, ...] | range) -> Ints:
         return _read_each(tokens)
     values = as_numpy(ints)
     lowest = values.item(values.argmin())  # Negative if one is too large.
-    # `fromlist` takes bools, which can only be among the zeros and ones.
-    if lowest < 0 or (lowest < 2 and bool in map(type, map(tokens.__getitem__, (values < 2).nonzero()[0].tolist()))):
+    if lowest < 0:
         return _read_each(tokens)
+    if lowest < 2:  # `fromlist` takes bools and tensors of them, which can only be among the zeros and ones.
+        kinds = set(map(type, map(tokens.__getitem__, (values < 2).nonzero()[0].tolist())))
+        if not all(kind is int or issubclass(kind, np.integer) for kind in kinds):
+            return _read_each(tokens)
     return ints
 
 
 def _read_each(tokens: Any) -> Ints:
+    """Takes what `array.fromlist` takes, bools aside, so that a list's length does not decide whether it is read."""
     ints = array("I")
     for position, token in enumerate(tokens):
+        with suppress(TypeError):
+            index = operator.index(token)  # A tensor of one element has one, whatever its shape.
+            value = token.item() if hasattr(token, "item") else token
+            token = value if isinstance(value, bool) else index
         if isinstance(token, (list, tuple)) or getattr(token, "ndim", 0) > 0:
             raise InvalidTypeError(
                 f"tokens must be flat, but position {position} is nested: pass one row, such as tokens[0]"
