@@ -78,7 +78,7 @@ class Engine:
         )
         self.pool.warmup()
         self.manager = BlockManager(num_blocks, block_size, windows=self.pool.windows)
-        self.jobs: dict[Sequence, Job] = {}  # In order of arrival, which is the order of service.
+        self.jobs: dict[Sequence, Job] = {}  # In order of arrival, so the newest is the first to be preempted.
 
     def submit(self, prompt, max_new_tokens, stop_token=None):
         """Can be called between any two steps. Opening takes no blocks, so there is no separate queue."""
@@ -95,15 +95,13 @@ class Engine:
                 self.finish(error.sequence).error = error
 
     def step(self):
-        with self.manager.plan(self.jobs, max_tokens=self.max_tokens) as step:
+        with self.manager.plan(self.jobs, max_tokens=self.max_tokens, preempt=True) as step:
             if step.sequences:
                 batch = self.pool.prepare(step.layout)
                 tokens = self.model(batch.token_ids, batch.positions, batch.attend, step.logit_rows).argmax(-1).tolist()
                 step.append(tokens)
                 for sequence, token in zip(step.ready, tokens):
                     self.emit(sequence, token)
-        if step.starved and not step.sequences:
-            self.preempt_newest()
 
     def emit(self, sequence, token):
         self.jobs[sequence].output.append(token)
@@ -113,9 +111,6 @@ class Engine:
     def finish(self, sequence):
         sequence.close()
         return self.jobs.pop(sequence)
-
-    def preempt_newest(self):
-        next(sequence for sequence in reversed(self.jobs) if sequence.num_blocks).preempt()
 
 
 def generate_without_cache(model, prompt, max_new_tokens):

@@ -26,16 +26,13 @@ class OverlappedEngine(Engine):
 
     def step(self):
         try:
-            step = self.manager.plan(self.jobs, max_tokens=self.max_tokens)
+            step = self.manager.plan(self.jobs, max_tokens=self.max_tokens, preempt=True)
         except CapacityError:
             if not self.in_flight:
                 raise
             self.collect()  # The token that does not fit may be its last, which needs no slot.
             return
         launched = self.launch(step) if step.sequences else None
-        # Preempt only when nothing is in flight: blocks may be about to come back, and every token is resolved.
-        if step.starved and not step.sequences and not self.in_flight:
-            self.preempt_newest()
         self.collect()
         self.in_flight = launched
 

@@ -75,7 +75,7 @@ class Planner:
         sequences = [self.manager.open(prompt) for prompt in prompts]
         outputs = {sequence: [] for sequence in sequences}
         while (running := [s for s in sequences if len(outputs[s]) < NEW_TOKENS]) or self.transfers.pending:
-            with self.manager.plan(running, max_tokens=128) as step:
+            with self.manager.plan(running, max_tokens=128, preempt=True) as step:
                 message = self.transfers.take(), step.layout
                 logits, reports = self.rank.execute(*broadcast(message))
                 if step.sequences:
@@ -85,8 +85,6 @@ class Planner:
                         if len(outputs[sequence]) == NEW_TOKENS:
                             sequence.close()
             self.finish(reports)
-            if step.starved and not step.sequences:
-                next(sequence for sequence in reversed(running) if sequence.num_blocks).preempt()
         return [(outputs[sequence], sequence.num_cached) for sequence in sequences]
 
     def finish(self, reports):

@@ -122,6 +122,29 @@ def test_eviction_does_not_scan_the_leases(windows, blocks_each):
     assert work_with(20) == work_with(500)
 
 
+def test_a_step_that_evicts_runs_no_line_for_each_waiting_sequence():
+    def work_with(waiting):
+        manager = BlockManager(600, 4)
+        for number in range(300):
+            serve(manager, unique(number, 8))
+        batch = [manager.open(unique(1000, 4)), manager.open(unique(1001, 2400))]  # The second holds the others up.
+        batch += [manager.open(unique(number % 10, 9)) for number in range(waiting)]
+
+        def decode():
+            for _ in range(8):
+                with manager.plan(batch, preempt=True) as step:
+                    step.append([1])
+
+        decode()
+        count = lines_run(decode)
+        assert [manager.probe(unique(number, 9)).num_cached for number in (9, 10)] == [8, 0]
+        for seq in batch:
+            seq.close()
+        return count
+
+    assert work_with(100) == work_with(5_000)
+
+
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_decode_step_allocates_nothing_in_proportion_to_the_context(stages):
     count, context = 16, 2**17

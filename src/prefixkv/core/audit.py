@@ -18,7 +18,7 @@ from prefixkv.errors import InvariantError
 
 def audit(parts: Parts) -> None:
     runs, states = parts.index.runs(), list(parts.rows.states.values())
-    tips = Counter(parts.rows.tips() + parts.leases.tips())
+    tips = Counter(parts.rows.tips() + parts.leases.tips() + list(parts.evictor.queue.owners))
     _require(tips.keys() <= set(runs), "a pinned run is not in the index")
     _require(parts.index.num_idle == sum(run.idle for run in runs), "the count of idle runs is off")
     for run in runs:
@@ -72,6 +72,7 @@ def _check_state(parts: Parts, state: SequenceState) -> None:
     geometry, rows = parts.geometry, parts.rows
     groups, table = geometry.groups, state.table
     _require(0 <= state.computed <= state.planned <= len(state.tokens), "a sequence's positions are out of order")
+    _require(not (state.admitted and state in parts.evictor.queue.known), "a running sequence is in the queue")
     in_flight = state.ticket.is_loader or parts.pipeline.containing(state)
     _require(state.computed == state.planned or in_flight, "planned tokens are in no step")
     mirrored = rows.length[state.row], rows.last[state.row]

@@ -54,6 +54,7 @@ def _unpinned(parts: Parts, is_stale: Callable[[Content], bool], drop: Callable[
     for state in parts.rows.states.values():
         if state.admitted and is_stale(state):
             parts.holdings.detach(state)
+    parts.evictor.queue.unpin_all()
     leases = parts.leases.suspend_where(is_stale)
     drop()
     for lease in leases:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from numbers import Real
+from operator import attrgetter
 from sys import float_info
 from typing import Any
 
@@ -34,6 +35,8 @@ from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, 
 MAX_BLOCKS = 2**27
 MAX_BLOCK_SIZE = 2**16
 MAX_GROUPS = 256
+
+_STATE = attrgetter("_state")
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,11 +135,16 @@ class BlockManager:
         *,
         max_tokens: int | None = None,
         counts: Mapping[Sequence, int | None] | Iterable[int | None] | None = None,
+        preempt: bool = False,
     ) -> Step:
         """Give sequences slots for their pending tokens, in the order given.
 
         `max_tokens` is the step's budget. `counts` caps each sequence, as a list beside `sequences` or a dict;
         `None` is no cap. An atomic span or a set of drafts exceeds both if it is the step's first work.
+
+        With `preempt`, a running sequence that lacks blocks takes them from the end of the list, and so does the first
+        sequence even if it holds none; `step.preempted` names the victims. Pass the whole queue: what those that
+        wait would hit is evicted after what nobody is waiting for.
 
         Raises `StateError` for a closed sequence, `InvalidValueError` for a repeated or foreign one, and
         `CapacityError`, with `.sequence`, for one that has outgrown the pool.
@@ -144,12 +152,14 @@ class BlockManager:
         passed, batch = self._read_sequences(sequences)
         budget = NEVER if max_tokens is None else check_int("max_tokens", max_tokens, 1, NEVER)
         caps = None if counts is None else _read_counts(counts, passed)
+        if type(preempt) is not bool:
+            check_type("preempt", preempt, bool)
         self._owner = threading.get_ident()
         if self._lifecycle.abandoned or self._lifecycle.abandoned_steps:
             self._lifecycle.abort_abandoned()
             self._lifecycle.close_abandoned()
         try:
-            outcome = self._parts.scheduler.plan(batch, budget, caps)
+            outcome = self._parts.scheduler.plan(batch, budget, caps, preempt)
         except CapacityError as error:
             error.sequence = passed[batch.places[error.sequence]]
             raise
@@ -260,7 +270,7 @@ class BlockManager:
             raise InvalidTypeError(f"plan takes a list of sequences, not {describe(sequences)}")
         passed = list(sequences)
         try:
-            states = [sequence._state for sequence in passed]
+            states = list(map(_STATE, passed))
         except AttributeError:
             stranger = next(item for item in passed if not isinstance(item, Sequence))
             raise InvalidTypeError(f"plan takes sequences from open(), not {describe(stranger)}") from None
@@ -294,7 +304,9 @@ def _read_counts(counts: Any, sequences: list[Sequence]) -> list[int]:
     if isinstance(counts, Mapping):
         for key in counts:
             check_type("each key of counts", key, Sequence)
-    caps = [counts.get(sequence) for sequence in sequences] if isinstance(counts, Mapping) else list(counts)
+    caps: list[Any] = list(map(counts.get, sequences) if isinstance(counts, Mapping) else counts)
     if len(caps) != len(sequences):
         raise InvalidValueError(f"counts has {len(caps)} entries for {len(sequences)} sequences")
+    if set(map(type, caps)) == {int} and min(caps) >= 0 and max(caps) <= NEVER:  # A long queue is not looped over.
+        return caps
     return [MAX_INT32 if cap is None else check_int("each of counts", cap, 0, NEVER) for cap in caps]

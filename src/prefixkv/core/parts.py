@@ -64,7 +64,7 @@ class Parts:
         self.pipeline = Pipeline()
         tables = BlockTables(geometry)
         self.holdings = Holdings(index, self.evictor, self.leases, self.pipeline, tables, counters)
-        self.lifecycle = Lifecycle(index, self.rows, self.pipeline, self.holdings, counters)
-        self.planner = Planner(index, self.evictor, self.rows, self.pipeline, self.holdings, tables)
+        self.lifecycle = Lifecycle(index, self.evictor.queue, self.rows, self.pipeline, self.holdings, counters)
+        self.planner = Planner(index, self.evictor, self.rows, self.lifecycle, self.holdings, tables)
         self.scheduler = Scheduler(self.planner, self.leases, tables, counters)
         self.extensions: list[Extension] = []

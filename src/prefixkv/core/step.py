@@ -28,29 +28,39 @@ class Step:
     not be ended.
     """
 
-    __slots__ = ("_appended", "_earlier", "_flight", "_lifecycle", "layout", "ready", "sequences", "starved", "waiting")
+    __slots__ = (
+        "_appended", "_earlier", "_flight", "_lifecycle", "layout", "preempted", "ready", "sequences", "starved",
+        "waiting",
+    )  # fmt: skip
 
     sequences: list[Sequence]
     """Those that run, in the order in which they were passed."""
     ready: list[Sequence]
     """Those whose last token is in this step, so that a next one can be sampled."""
     starved: list[Sequence]
-    """Those that lacked blocks. If nothing runs, preempt or close one that holds some."""
+    """Those that lacked blocks. Without `preempt=True`, it is for the host to preempt or close one that holds some."""
     waiting: list[Sequence]
-    """Those that wait for work in flight: a prefix that another is computing, or a transfer."""
+    """Those that wait for work in flight: a prefix that another is computing, a transfer, or blocks to come back."""
+    preempted: list[Sequence]
+    """Those that `plan(preempt=True)` took blocks from, in the order of the list. An abort does not undo that."""
     layout: Layout
     """All of the arrays, as a picklable value."""
 
     def __init__(self, lifecycle: Lifecycle, passed: list[Sequence], outcome: Outcome) -> None:
-        self._flight, self.layout, running, ready, starved, waiting = outcome
+        self._flight, self.layout, running, ready, plan = outcome
         self._lifecycle = lifecycle
         self._appended = False
         if not self._flight.batch.states:
             self._earlier = lifecycle.pipeline.flights[:]  # It is not in the pipeline, so this marks its place.
         self.sequences = passed if running is None else list(compress(passed, running))
         self.ready = self.sequences[:] if ready is None else list(compress(self.sequences, ready))
-        self.starved = [passed[place] for place in starved] if starved else []
-        self.waiting = [passed[place] for place in waiting] if waiting else []
+        self.starved, self.waiting, self.preempted = [], [], []
+        if plan is not None:
+            self.starved += map(passed.__getitem__, plan.starved)
+            self.waiting += map(passed.__getitem__, plan.waiting)
+            for place, successor in reversed(plan.preempted.items()):
+                passed[place]._state = successor
+                self.preempted.append(passed[place])
 
     @property
     def token_ids(self) -> NDArray[np.int64]:

@@ -120,7 +120,7 @@ def _run_together(manager: BlockManager, requests: Iterator[Request], step_ms: f
             while upcoming is not None and (upcoming.timestamp or 0) <= now and len(outputs) < _MAX_RUNNING:
                 outputs[manager.open(upcoming.prompt())] = _output(upcoming, number)
                 upcoming, number = next(requests, None), number + 1
-            with manager.plan(outputs, max_tokens=_STEP_TOKENS) as step:
+            with manager.plan(outputs, max_tokens=_STEP_TOKENS, preempt=True) as step:
                 remaining = [outputs[sequence] for sequence in step.ready]
                 step.append(list(map(deque.popleft, remaining)))
             if not all(remaining):
@@ -128,10 +128,7 @@ def _run_together(manager: BlockManager, requests: Iterator[Request], step_ms: f
                     if not outputs[sequence]:
                         del outputs[sequence]
                         sequence.close()
-            if step.sequences:
-                now += step_ms
-            else:
-                next(sequence for sequence in reversed(outputs) if sequence.num_blocks).preempt()
+            now += step_ms
     finally:
         for sequence in outputs:
             sequence.close()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from prefixkv import Adapter, BlockManager, CapacityError, Media, Prompt, StateError
+from prefixkv.core.cache.matching import find_hit
 from prefixkv.core.eviction.choice import POLICIES
 from tests.core.machine.shadow import Device, Mirror, Truth, published
 
@@ -59,6 +60,7 @@ class World:
         if self.spills:
             self.transfers.enable_spills()
         self.events = self.manager.events(max_blocks=(2, 1000, 1000)[other % 3]) if window % 2 else None
+        self.splits = blocks % 5 == 0  # Whether it runs each step as two forward passes.
         self.mirror = Mirror()
         self.results = {}
         self.live = {}
@@ -67,6 +69,7 @@ class World:
         self.epochs = Counter()
         self.seen = [([0] * size, [])]
         self.must_hit = set()
+        self.victims = set()  # Those that `plan` preempted, and that hold nothing since.
 
     def check(self):
         self.manager.check()
@@ -135,13 +138,15 @@ class World:
         budget = rng.choice([None, None, rng.randint(1, 4 * self.size)])
         counts = [rng.choice([None, 0, 1, self.size + 1]) for _ in sequences] if rng.randint(0, 4) == 4 else None
         if len(self.steps) < 3:
-            self.open_step(sequences, budget, counts)
+            self.open_step(sequences, budget, counts, preempt=rng.randint(0, 1) == 1)
 
-    def open_step(self, sequences, budget=None, counts=None):
+    def open_step(self, sequences, budget=None, counts=None, preempt=False):
         before = {seq: (seq._state.admitted, seq.num_pending, seq.num_blocks) for seq in sequences}
         stats, in_flight = self.manager.stats(), bool(self.steps or (self.transfers and self.transfers.pending))
+        holders = [seq for seq in self.live if seq._state.admitted]
+        hits, unwanted = self.survey_queue(sequences)
         try:
-            step = self.manager.plan(sequences, max_tokens=budget, counts=counts)
+            step = self.manager.plan(sequences, max_tokens=budget, counts=counts, preempt=preempt)
         except CapacityError as error:
             assert self.manager.stats() == stats
             self.finish(error.sequence)
@@ -151,15 +156,29 @@ class World:
         caps = dict(zip(sequences, counts or [None] * len(sequences)))
         assert step.sequences == [seq for seq in sequences if seq in step.sequences]
         for seq in sequences:
-            if seq not in step.sequences:
+            if seq in step.preempted:
+                assert (seq.num_blocks, seq.num_computed, seq.num_pending) == (0, 0, len(seq))
+            elif seq not in step.sequences:
                 assert (seq._state.admitted, seq.num_pending, seq.num_blocks) == before[seq]
             elif not before[seq][0]:
                 self.live[seq].restart(self.epochs)
                 cap = self.live[seq].max_cached
                 assert cap is None or seq._state.hit <= max(cap, self.live[seq].most_computed)
-        if not in_flight and any(before[seq][1] and caps[seq] != 0 for seq in sequences):
-            is_fetching = step.waiting and self.transfers and self.transfers.pending
-            assert step.sequences or step.starved or is_fetching, "nothing progressed"
+        eager = [seq for seq in sequences if before[seq][1] and caps[seq] != 0]
+        unresolved = [seq for seq in self.victims if self.live[seq].unknown]
+        assert not set(unresolved) & set(step.sequences), "a victim ran with unknown tokens"
+        is_fetching = step.waiting and self.transfers and self.transfers.pending
+        if eager and not in_flight and not is_fetching and not any(seq._state.is_victim for seq in step.waiting):
+            assert step.sequences or step.starved or step.preempted, "nothing progressed"
+        if preempt and eager and not in_flight and not is_fetching:
+            first = eager[0]
+            if set(holders) <= set(sequences[sequences.index(first) :]):
+                waits_for_ids = first in step.waiting and self.live[first].unknown and first._state.is_victim
+                has_no_room_to_copy = first in step.preempted and (len(first) - before[first][1]) % self.size
+                assert first in step.sequences or waits_for_ids or has_no_room_to_copy, "the first did not get on"
+        self.check_victims(step, [seq for seq in sequences if seq in holders], preempt)
+        assert self.manager.stats().preemptions == stats.preemptions + len(step.preempted)
+        self.check_queue(step, hits, unwanted)
         self.check_rows(step, budget, caps)
         prints = [self.live[seq].fingerprints(end) for seq, end in zip(step.sequences, step.seq_lens)]
         if step.sequences:
@@ -167,6 +186,30 @@ class World:
             if self.runs_at_once:
                 self.run(self.steps[-1])
         return step
+
+    def check_victims(self, step, holders, preempt):
+        assert step.preempted == holders[len(holders) - len(step.preempted) :], "a victim was not the last"
+        assert preempt or not step.preempted
+        assert not set(step.preempted) & {*step.sequences, *step.starved, *step.waiting}
+        self.victims = (self.victims - set(step.sequences)) | set(step.preempted)
+
+    def queued_hit(self, seq):
+        index, state = self.manager._parts.index, seq._state
+        return find_hit(index, state, state.hit_limit, index.partial_hits)
+
+    def survey_queue(self, sequences):
+        """The hit of each listed sequence that holds nothing, and the blocks at the ends of all idle branches."""
+        hits = {seq: self.queued_hit(seq) for seq in sequences if not seq._state.admitted}
+        leaves = [run for run in self.manager._parts.index.runs() if run.idle and run.is_leaf]
+        return hits, {run: (run.end, set(run.blocks[-len(self.windows) :]) - {-1}) for run in leaves}
+
+    def check_queue(self, step, hits, leaves):
+        """No waiter has lost any of its hit while a branch that nobody waits for stayed whole."""
+        wanted = {block for hit in hits.values() for block in hit.table}
+        spared = [run for run, (end, blocks) in leaves.items() if run.idle and run.end == end and not blocks & wanted]
+        if spared and not self.transfers:  # A load evicts in the middle of a plan, before victims' blocks are free.
+            for seq, hit in hits.items():
+                assert seq in step.sequences or self.queued_hit(seq).length >= hit.length, "a waiter lost its hit"
 
     def check_rows(self, step, budget, caps):
         ready = []
@@ -188,7 +231,13 @@ class World:
     def run(self, entry):
         if not entry.has_run:
             entry.has_run = True
-            self.device.run(entry.step.layout, entry.fingerprints)
+            layout, count = entry.step.layout, len(entry.fingerprints)
+            if self.splits:
+                parts = [range(count - 1, -1, -2), range(count - 2, -1, -2)]
+                for part, indices in zip(layout.split(parts), parts):
+                    self.device.run(part, [entry.fingerprints[at] for at in indices])
+            else:
+                self.device.run(layout, entry.fingerprints)
 
     def sample(self, rng):
         if self.steps and not (entry := rng.choice(self.steps)).sampled:
@@ -212,8 +261,9 @@ class World:
 
     def decode(self, rng):
         """A few turns of the ordinary loop, which is what reaches the paths for an unchanged batch."""
+        preempt = rng.randint(0, 1) == 1
         for _ in range(rng.randint(1, 4) * (not self.steps)):
-            self.open_step(list(self.live))
+            self.open_step(list(self.live), preempt=preempt)
             self.sample(rng)
             self.commit(rng)
 
@@ -315,6 +365,7 @@ class World:
 
     def finish(self, seq):
         self.remember(self.live.pop(seq))
+        self.victims.discard(seq)
         seq.close()
 
     def abandon(self, rng):
@@ -322,6 +373,7 @@ class World:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ResourceWarning)
                 del self.live[self.pick(rng)[0]]
+                self.victims &= self.live.keys()
 
     def misuse(self, rng):
         seq, truth = self.pick(rng)
@@ -366,18 +418,23 @@ class World:
             truth.store &= not seq._state.admitted
 
     def drain(self, rng):
-        """The documented loop finishes every sequence; then nothing is held, and every block can be had."""
+        """Either loop finishes every sequence; then nothing is held, and every block can be had."""
         while self.steps:
             self.commit(rng)
+        preempt = rng.randint(0, 1) == 1
+        for seq, truth in self.live.items():
+            if preempt or seq._state.is_victim:
+                seq.resolve([truth.tokens[at] for at in truth.unknown])
+                truth.unknown.clear()
         for _ in range(100 + 4 * sum(len(seq) for seq in self.live)):
             for seq in [seq for seq in self.live if not seq.num_pending]:
                 self.finish(seq)
             if not self.live:
                 break
-            step = self.open_step(list(self.live))
+            step = self.open_step(list(self.live), preempt=preempt)
             self.commit(rng)
             self.settle_transfers(rng)
-            if step and step.starved and not step.sequences:
+            if not preempt and step and step.starved and not step.sequences:
                 next(seq for seq in reversed(self.live) if seq.num_blocks).preempt()
         assert not self.live, "livelock"
         self.settle_transfers(rng)

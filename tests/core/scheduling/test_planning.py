@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from prefixkv import BlockManager, Media, Prompt
+from prefixkv import BlockManager, InvalidTypeError, InvalidValueError, Media, Prompt
 from tests.core.helpers import hit, ids, make, run, start, warm
 
 
@@ -246,3 +246,23 @@ def test_append_skips_the_closed_with_or_without_their_tokens(tokens):
         a.close()
         step.append(tokens)
         assert (a.tokens.tolist(), b.tokens.tolist()) == ([1], [2, 8])
+
+
+def test_a_layout_splits_into_passes_and_the_first_has_the_copies():
+    manager = make()
+    with start(manager, ids(1, 6)) as parent, parent.fork() as child, manager.open(ids(11, 19)) as long:
+        parent.append(7)
+        child.append([8, 9])
+        with manager.plan([parent, long, child], counts=[None, 5, None]) as step:
+            first, second = step.layout.split([[1], [2, 0]])
+            assert (first.token_ids.tolist(), first.logit_rows.tolist()) == (ids(11, 15), [])
+            assert (second.token_ids.tolist(), second.positions.tolist()) == ([8, 9, 7], [6, 7, 6])
+            assert (second.query_start.tolist(), second.seq_lens.tolist()) == ([0, 2, 3], [8, 7])
+            assert second.logit_rows.tolist() == [1, 2]
+            assert second.slots().tolist() == step.slots()[[6, 7, 0]].tolist()
+            assert (first.copies.tolist(), len(second.copies)) == (step.copies.tolist(), 0) and len(step.copies)
+            for parts in ([[0, 1]], [[0, 1], [1, 2]], [[0, 1, 2, 3]]):
+                with pytest.raises(InvalidValueError, match="exactly one part"):
+                    step.layout.split(parts)
+            with pytest.raises(InvalidTypeError, match="lists of sequence indices"):
+                step.layout.split([0, 1, 2])

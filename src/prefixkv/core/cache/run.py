@@ -64,5 +64,13 @@ class Run(Content):
             yield run
             run = run.parent
 
+    def path(self) -> Content:
+        """All from position 0 to the end of this run."""
+        tokens, spans = self.tokens[:0], []
+        for run in reversed(list(self.path_after(0))):
+            tokens += run.tokens
+            spans += [span for span in run.spans if span.start >= run.offset]
+        return Content(self.scope, tokens, tuple(spans))
+
     def __repr__(self) -> str:
         return f"<Run: positions [{self.offset}, {self.offset + len(self.tokens)})>"

@@ -1,14 +1,16 @@
-"""Makes room, in this order: free blocks, scraps, passed window blocks, the policy's choice, and leases."""
+"""Makes room, in this order: free blocks, scraps, passed window blocks, the policy's choice, the queue's, leases."""
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 from prefixkv.core.cache.index import Index
 from prefixkv.core.cache.run import Run
 from prefixkv.core.eviction.history import History
 from prefixkv.core.eviction.leases import Lease, Leases
+from prefixkv.core.eviction.queue import Listed, WaitQueue
 from prefixkv.core.eviction.windows import WindowBlocks
 from prefixkv.core.stats import Counters
 from prefixkv.core.values.tokens import Ints
@@ -22,7 +24,9 @@ class Evictor:
         self._leases = leases
         self._tips = tips  # Of the running sequences.
         self._counters = counters
-        self.windows = WindowBlocks(index) if index.geometry.windowed else None
+        self.queue = WaitQueue(index)
+        self.listed: Callable[[], Listed | None] | None = None  # Set during a plan; asked only if it must evict.
+        self.windows = WindowBlocks(index, self.queue) if index.geometry.windowed else None
         self.history = History(index.geometry.block_size)
 
     def take(self, count: int) -> Ints:
@@ -42,9 +46,11 @@ class Evictor:
     def _make_room(self, count: int) -> None:
         index, windows = self._index, self.windows
         suspended: list[Lease] = []
+        self.queue.update(None if self.listed is None else self.listed())
         while (short := count - self._allocator.num_free) > 0:
             if index.scraps:
-                evicted = index.trim(next(iter(index.scraps)), 0)
+                scrap = next(iter(index.scraps))
+                evicted = 0 if self.queue.protect(scrap, 0) else index.trim(scrap, 0)
             elif not (evicted := windows.evict_passed(short) if windows else 0):
                 evicted = self._trim_victim(short) if index.num_idle else self._last_resort(short, suspended)
             self._counters.evicted_blocks += evicted
@@ -55,6 +61,9 @@ class Evictor:
         run = cast(Run, self._index.policy.victim())
         while run.children:
             run = next(iter(run.children.values()))
+        return 0 if self.queue.protect(run, run.start) else self._trim(run, short)
+
+    def _trim(self, run: Run, short: int) -> int:
         column = run.end + -short // self._index.geometry.groups
         if column <= (self.windows.first_block(run) if self.windows else run.start):
             column = run.start
@@ -62,13 +71,17 @@ class Evictor:
         return self._index.trim(run, column)
 
     def _last_resort(self, short: int, suspended: list[Lease]) -> int:
-        """Every run is pinned. Take unheld window blocks from them, or make a lease let go."""
-        lease, evicted = self._leases.first_to_go(), 0
+        """Every run is pinned. Take unheld window blocks from them, or make a waiter or else a lease let go."""
+        lease, awaited = self._leases.first_to_go(), self.queue.owners
         if self.windows:
-            evicted = self.windows.evict_unheld(short, self._tips(), self._leases.by_tip if lease else ())
-        if not evicted:
-            if lease is None:
-                raise InvariantError("blocks that nothing holds could not be evicted")
-            self._leases.suspend(lease)
-            suspended.append(lease)
-        return evicted
+            spared = ChainMap[Run, Any](awaited, self._leases.by_tip if lease else {})
+            if evicted := self.windows.evict_unheld(short, self._tips(), spared):
+                return evicted
+        if awaited:
+            run = self.queue.give_way()
+            return 0 if run is None else self._trim(run, short)
+        if lease is None:
+            raise InvariantError("blocks that nothing holds could not be evicted")
+        self._leases.suspend(lease)
+        suspended.append(lease)
+        return 0

@@ -8,13 +8,15 @@ from collections.abc import Container, Iterable
 from prefixkv.core.cache.geometry import HOLE, holes
 from prefixkv.core.cache.index import Index
 from prefixkv.core.cache.run import Run
+from prefixkv.core.eviction.queue import WaitQueue
 
 
 class WindowBlocks:
     """A window block is *passed* if no leaf, branch, anchor or pin lies within a window after it."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, waiting: WaitQueue) -> None:
         self._index = index
+        self._waiting = waiting
         self._geometry = geometry = index.geometry
         self._reach = max(geometry.columns(window - 1) for _, window in geometry.windowed)
         self._queue: OrderedDict[Run, None] = OrderedDict()  # Runs that may have passed blocks, oldest first.
@@ -57,7 +59,10 @@ class WindowBlocks:
         """Evict up to `wanted` blocks that no continuation needs, and return how many."""
         while self._queue:
             run = next(iter(self._queue))
-            evicted = self._evict(run, wanted, self._next_resume_point(run))
+            last = self._next_resume_point(run)
+            if self._waiting.protect(last, run.start):  # Waiters resume on the way there, which is now pinned.
+                last = self._next_resume_point(run)
+            evicted = self._evict(run, wanted, last.offset + len(last.tokens))
             if evicted:
                 return evicted
             del self._queue[run]
@@ -78,15 +83,15 @@ class WindowBlocks:
                     evicted += self._evict(run, wanted - evicted, None)
         return evicted
 
-    def _next_resume_point(self, run: Run) -> int:
-        """The first position at or after the end of `run` where a request is likely to resume."""
+    def _next_resume_point(self, run: Run) -> Run:
+        """The first run, from `run` down, at whose end a request is likely to resume."""
         far = run.end + self._reach
         while run.end <= far and len(run.children) == 1 and not run.anchor:
             [child] = run.children.values()
             if run.pins > min(child.pins, 1):
                 break
             run = child
-        return run.offset + len(run.tokens)
+        return run
 
     def _evict(self, run: Run, wanted: int, resume_point: int | None) -> int:
         geometry, evicted = self._geometry, 0

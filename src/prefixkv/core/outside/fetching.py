@@ -36,14 +36,18 @@ class TierFetcher:
         self._ledger = ledger
         self._saver = saver
         self._claims = Claims()
+        self._loaders: dict[SequenceState, None] = {}
         self.on_abandoned: Callable[[], None] | None = None  # Called if a load ends after its sequence has closed.
 
     @property
     def holds_blocks(self) -> bool:
         return self._ledger.num_awaited["save"] + self._ledger.num_awaited["load"] > 0
 
-    def is_loading(self, content: Content, column: int) -> bool:
-        return bool(self._claims and self._claims.owner(content, column, self._parts.geometry.block_size))
+    def held(self) -> list[Ints]:
+        return [*self._saver.held(), *(loader.table for loader in self._loaders)]
+
+    def loader(self, content: Content, column: int) -> SequenceState | None:
+        return self._claims.owner(content, column, self._parts.geometry.block_size) if self._claims else None
 
     def fetch(self, state: SequenceState, hit: Hit, available: int) -> bool:
         waits = self._look_further(state, hit, available)
@@ -115,6 +119,7 @@ class TierFetcher:
         as_numpy(table)[missing] = blocks
         loader.table = table
         loader.rewind(length, 0)
+        self._loaders[loader] = None
         self._claims.add(loader, hit.length // geometry.block_size)
         keys, tags = name_entries(parts.model, geometry, loader, missing.tolist())
         self._ledger.post("load", keys, tags, blocks, on_finish=partial(self._publish, state, loader, fetch, missing))
@@ -145,6 +150,7 @@ class TierFetcher:
         loader.rewind(length, length)
         parts.holdings.advance(loader, length)
         self._claims.discard(loader)
+        del self._loaders[loader]
         fetch.stage, fetch.expected = "done", length
         parts.lifecycle.retire(loader)
         if state.closed and self.on_abandoned is not None:

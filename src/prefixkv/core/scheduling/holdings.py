@@ -29,6 +29,7 @@ class Holdings:
         self._geometry = index.geometry
         self._allocator = index.allocator
         self._windows = evictor.windows
+        self._queue = evictor.queue
         self._leases = leases
         self._pipeline = pipeline
         self._edits = tables.edits
@@ -58,6 +59,8 @@ class Holdings:
             self._let_go(state, old_table, old_tip)
         else:
             state.admitted, state.hit = True, length
+            if self._queue.known:
+                self._queue.discard(state)
         state.slid = length
         state.rewind(length, length)
         self._edits.append((state, 0, len(state.table)))

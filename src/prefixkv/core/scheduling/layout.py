@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.scheduling.sharing import SharedPrefixes, find_shared_prefixes
-from prefixkv.core.values.checks import check_int
+from prefixkv.core.values.checks import check_int, describe, is_ordered
+from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -89,6 +92,36 @@ class Layout:
         if (window := self.windows[group]) is not None:
             seq_lens = np.where(seq_lens - window < self.block_size, seq_lens, 0)
         return find_shared_prefixes(tables, self.query_start, seq_lens, self.block_size)
+
+    def split(self, parts: Iterable[Iterable[int]]) -> list[Layout]:
+        """A layout for each list of sequence indices, to run one step as several forward passes.
+
+        Run them in order, since the first has all of the step's `copies`. Raises `InvalidValueError` unless each
+        sequence is in exactly one part.
+        """
+        if not is_ordered(parts) or not all(map(is_ordered, parts := list(parts))):
+            raise InvalidTypeError(f"split takes lists of sequence indices, as in [[0, 2], [1]], not {describe(parts)}")
+        indices = [[check_int("a sequence's index", index, 0) for index in part] for part in parts]
+        if sorted(chain.from_iterable(indices)) != list(range(len(self.seq_lens))):
+            raise InvalidValueError(
+                f"split needs each of the step's {len(self.seq_lens)} sequences in exactly one part"
+            )
+        return [self._select(np.array(part, np.intp), has_copies=not at) for at, part in enumerate(indices)]
+
+    def _select(self, part: NDArray[np.intp], has_copies: bool) -> Layout:
+        counts = np.diff(self.query_start)[part]
+        query_start = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
+        rows = np.arange(query_start[-1]) + (self.query_start[part] - query_start[:-1]).repeat(counts)
+        return replace(
+            self,
+            token_ids=self.token_ids[rows],
+            positions=self.positions[rows],
+            query_start=query_start,
+            seq_lens=self.seq_lens[part],
+            logit_rows=np.isin(rows, self.logit_rows).nonzero()[0].astype(np.int64),
+            copies=self.copies if has_copies else self.copies[:0],
+            _tables=self._tables.take(part, axis=1),
+        )
 
     def __repr__(self) -> str:
         return f"<Layout: {len(self.seq_lens)} sequences, {len(self.token_ids)} tokens>"

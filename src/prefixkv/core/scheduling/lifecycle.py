@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import replace
 
 from prefixkv.core.cache.index import Index
+from prefixkv.core.eviction.queue import WaitQueue
 from prefixkv.core.scheduling.flight import Flight, Pipeline
 from prefixkv.core.scheduling.holdings import Holdings
 from prefixkv.core.scheduling.state import NO_ROOM, Batch, Rows, SequenceState
@@ -18,8 +19,11 @@ from prefixkv.core.values.tokens import Ints
 class Lifecycle:
     """Arguments have been checked by `Sequence` and `Step`, so nothing here refuses."""
 
-    def __init__(self, index: Index, rows: Rows, pipeline: Pipeline, holdings: Holdings, counters: Counters) -> None:
+    def __init__(
+        self, index: Index, queue: WaitQueue, rows: Rows, pipeline: Pipeline, holdings: Holdings, counters: Counters
+    ) -> None:
         self._index = index
+        self._queue = queue
         self.geometry = index.geometry
         self._allocator = index.allocator
         self._rows = rows
@@ -107,7 +111,7 @@ class Lifecycle:
     def append(self, state: SequenceState, tokens: Ints, draft: bool) -> None:
         start = len(state.tokens)
         state.tokens += tokens
-        state.tokens_changed()
+        self._edited(state)
         if draft and tokens:
             state.drafts.append((start - 1, len(state.tokens)))
             self._rows.room[state.row] = NO_ROOM
@@ -121,7 +125,7 @@ class Lifecycle:
         for position, token in zip(state.unknown, tokens):
             state.tokens[position] = token
         del state.unknown[: len(tokens)]
-        state.tokens_changed()
+        self._edited(state)
         if state.admitted and state.computed >= self._rows.due[state.row]:
             self._holdings.advance(state, state.computed)
 
@@ -142,7 +146,7 @@ class Lifecycle:
 
     def _shorten(self, state: SequenceState, length: int) -> None:
         del state.tokens[length:], state.unknown[bisect_left(state.unknown, length) :]
-        state.tokens_changed()
+        self._edited(state)
         state.drafts = [(start, min(end, length)) for start, end in state.drafts if start + 1 < length]
         del state.tier_keys[length // self.geometry.block_size :]
         state.ticket.prompt_length = min(state.ticket.prompt_length, length)
@@ -157,8 +161,14 @@ class Lifecycle:
         state.rewind(min(state.planned, length), min(state.computed, length))
         self._holdings.release_when_unused(state, self._holdings.cut(state, state.planned))
 
+    def _edited(self, state: SequenceState) -> None:
+        state.tokens_changed()
+        if not state.admitted:
+            self._queue.discard(state)
+
     def fork(self, parent: SequenceState) -> SequenceState:
         child = self._twin(parent, fork=True)
+        child.is_victim = parent.is_victim
         self.counters.open_sequences += 1
         if parent.admitted:
             self._holdings.share(parent, child)
@@ -197,6 +207,8 @@ class Lifecycle:
 
     def _end(self, state: SequenceState) -> None:
         state.closed = True
+        if not state.admitted:
+            self._queue.discard(state)
         self._rows.forget_batches_with(state)
         if not self.pipeline.defer(state, None):
             self.retire(state)

@@ -2,12 +2,13 @@
 
 A sequence that decodes into a block of its own needs no decision, and is found by vector operations. Python code
 sees only the others. Blocks are counted during the walk and taken at its end, so that making room for one sequence
-never evicts what a later one hits.
+never evicts what a later one hits. The walk ends at the last sequence that can run, however long the queue behind it.
 """
 
 from __future__ import annotations
 
 from array import array
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -17,13 +18,18 @@ from prefixkv.core.cache.geometry import Range
 from prefixkv.core.cache.index import Index
 from prefixkv.core.cache.matching import Hit
 from prefixkv.core.eviction.evictor import Evictor
+from prefixkv.core.eviction.queue import Listed
 from prefixkv.core.scheduling.admission import Quote, quote
-from prefixkv.core.scheduling.flight import Claims, Pipeline, Swap
+from prefixkv.core.scheduling.flight import Claims, Swap
 from prefixkv.core.scheduling.holdings import Holdings
-from prefixkv.core.scheduling.state import NO_ROOM, Rows, SequenceState
+from prefixkv.core.scheduling.lifecycle import Lifecycle
+from prefixkv.core.scheduling.preemption import choose_victim, count_headroom, count_returning
+from prefixkv.core.scheduling.state import NO_ROOM, Batch, Rows, SequenceState
 from prefixkv.core.scheduling.tables import BlockTables
 from prefixkv.core.values.content import Content
 from prefixkv.core.values.tokens import Ints
+
+Positions = NDArray[np.int64]
 
 
 class Fetcher(Protocol):
@@ -32,7 +38,11 @@ class Fetcher(Protocol):
     @property
     def holds_blocks(self) -> bool: ...
 
-    def is_loading(self, content: Content, column: int) -> bool: ...
+    def held(self) -> list[Ints]:
+        """The blocks that transfers hold until they end."""
+
+    def loader(self, content: Content, column: int) -> SequenceState | None:
+        """The stand-in that is loading this column of `content`, if any."""
 
     def fetch(self, state: SequenceState, hit: Hit, available: int) -> bool:
         """Whether `state` should wait for a longer hit. May take up to `available` blocks for it."""
@@ -42,12 +52,13 @@ class Planner:
     """What planning needs from the rest of the manager."""
 
     def __init__(
-        self, index: Index, evictor: Evictor, rows: Rows, pipeline: Pipeline, holdings: Holdings, tables: BlockTables
+        self, index: Index, evictor: Evictor, rows: Rows, lifecycle: Lifecycle, holdings: Holdings, tables: BlockTables
     ) -> None:
         self.index = index
         self.evictor = evictor
         self.rows = rows
-        self.pipeline = pipeline
+        self.lifecycle = lifecycle
+        self.pipeline = lifecycle.pipeline
         self.holdings = holdings
         self.edits = tables.edits
         self.use_cache = True
@@ -58,18 +69,24 @@ class Plan:
     """One walk over a batch. Sequence i ends up with positions [starts[i], ends[i]); places are indexes into it."""
 
     __slots__ = (
-        "_available", "_blocked", "_budget", "_copying", "_full_budget", "_geometry", "_growth", "_leaving", "_planner",
-        "_reserved", "admitted", "chunks", "claims", "copies", "ends", "num_running", "starts", "starved", "swaps",
-        "waiting",
+        "_available", "_awaited", "_batch", "_blocked", "_budget", "_copying", "_full_budget", "_geometry", "_growth",
+        "_leaving", "_planner", "_preempts", "_reserved", "_set_aside", "_stop", "admitted", "chunks", "claims",
+        "copies", "ends", "num_running", "preempted", "starts", "starved", "swaps", "waiting",
     )  # fmt: skip
 
-    def __init__(self, planner: Planner, starts: NDArray[np.int64], ends: NDArray[np.int64], budget: int) -> None:
+    def __init__(
+        self, planner: Planner, batch: Batch, starts: Positions, ends: Positions, budget: int, preempts: bool
+    ) -> None:
         self._planner = planner
+        self._batch = batch
+        self._preempts = preempts
         self._geometry = planner.index.geometry
         self._budget = self._full_budget = budget
         self._available = planner.index.allocator.num_available  # Less what this step has been promised.
         self._reserved = 0  # What the sequences so far will need in later steps.
-        self._blocked = False
+        self._set_aside = self._awaited = 0  # For those who wait for blocks: available ones, and returning ones.
+        self._blocked = False  # Whether no more are let in.
+        self._stop = len(starts)  # None from this place on can run.
         self._growth: list[tuple[SequenceState, int]] = []
         self._copying: list[tuple[SequenceState, int]] = []
         self._leaving: dict[int, tuple[int, int]] = {}  # A shared tail: how many copy it away, and their longest use.
@@ -79,20 +96,27 @@ class Plan:
         self.chunks: list[int] = []  # The places of those that do more, or less, than decode their last token.
         self.starved: list[int] = []
         self.waiting: list[int] = []
+        self.preempted: dict[int, SequenceState] = {}  # By place, the state that each victim goes on with.
         self.admitted: dict[SequenceState, int] = {}
         self.swaps: dict[SequenceState, Swap] = {}
         self.claims = Claims()
         self.copies: list[tuple[int, int]] = []
 
-    def walk(self, states: list[SequenceState], places: list[int], caps: list[int] | None) -> None:
+    def run(self, places: list[int], caps: list[int] | None, stop: int) -> None:
+        """Decide on the sequences before `stop`, and take their blocks."""
+        self._stop, self._planner.evictor.listed = stop, self._listed
+        self._walk(places, caps)
+        self._take_blocks()
+        self._planner.evictor.listed = None
+
+    def _walk(self, places: list[int], caps: list[int] | None) -> None:
         """Decide on the sequences at `places`. Those between them decode one token while the budget lasts."""
         rows, size, groups = self._planner.rows, self._geometry.block_size, self._geometry.groups
-        room, planned, growth = rows.room, rows.planned, self._growth
-        cursor = 0
-        for place in [*places, len(states)]:
+        states, growth, cursor = self._batch.states, self._growth, 0
+        for place in chain(places, (len(states),)):
             decoding = place - cursor
-            if decoding >= self._budget or place == len(states):
-                decoding = min(decoding, max(self._budget, 0))
+            if decoding >= self._budget or place >= self._stop:
+                decoding = max(0, min(decoding, self._stop - cursor, self._budget))
                 self.num_running += decoding
                 if cursor + decoding < len(states):
                     self.ends[cursor + decoding :] = self.starts[cursor + decoding :]
@@ -103,18 +127,17 @@ class Plan:
             if self._blocked and not state.admitted:
                 continue
             row, cap = state.row, self._budget if caps is None else min(caps[place], self._budget)
-            start = planned[row]
-            if room[row] == start == len(state.tokens) - 1 and cap and self._available >= groups:
+            start = rows.planned[row]
+            if rows.room[row] == start == len(state.tokens) - 1 and cap and self._available >= groups:
                 # It decodes into a new column. This is one sequence in every `block_size`, so it is kept short.
                 growth.append((state, groups))
-                room[row] = start + size
+                rows.room[row] = start + size
                 self.ends[place] = start + 1
                 self._available -= groups
                 self._budget -= 1
                 self.num_running += 1
             elif start < len(state.tokens):
                 self._consider(place, state, start, cap)
-        self._take_blocks()
 
     def _consider(self, place: int, state: SequenceState, start: int, cap: int) -> None:
         if cap:
@@ -123,38 +146,67 @@ class Plan:
                 self._continue(place, state, start, cap, whole)
             else:
                 self._admit(place, state, cap, whole)
-        if state.admitted and state.planned < len(state.tokens):
+        if state.admitted and not state.closed and state.planned < len(state.tokens):
             self._reserved += self._still_needed(state)
 
     def _admit(self, place: int, state: SequenceState, cap: int, whole: list[Range]) -> None:
-        planner, spare = self._planner, self._available - self._reserved
-        offer = quote(planner.index, state, state.hit_limit if planner.use_cache else 0, whole, spare)
-        if owner := self._owner_of_next_column(state, offer.hit.length):
-            self.waiting.append(place)
-            # It keeps its place in the queue, for the blocks that the two will not share.
-            shared = owner.agrees_until(state, state.hit_limit) // self._geometry.block_size
-            own = (self._geometry.columns(len(state.tokens)) - shared) * self._geometry.groups
-            self._reserved += min(own, offer.peak)
-        elif planner.fetcher is not None and self._is_loading(planner.fetcher, state, offer.hit):
-            self.waiting.append(place)
-        elif offer.peak > spare:
-            self._starve(place)
-        elif planner.fetcher is not None and self._fetches(planner.fetcher, state, offer.hit, spare):
-            self.waiting.append(place)
-        elif self._start_from(place, state, offer, cap, whole, spare):
-            self.admitted[state] = len(state.tokens)
+        planner, fetcher, headroom = self._planner, self._planner.fetcher, 0
+        is_first = self._is_first()
+        if state.is_victim:
+            if state.unknown:  # They would now be in the middle of a chunk, where the host does not expect them.
+                self.waiting.append(place)
+                self._block(place)
+                return
+            if self._preempts and not is_first:
+                headroom = count_headroom(self._geometry, np.append(self.ends[:place], len(state.tokens)))
+        while True:
+            spare = self._available - self._reserved - headroom
+            offer = quote(planner.index, state, state.hit_limit if planner.use_cache else 0, whole, spare)
+            if owner := self._owner_of_next_column(state, offer.hit.length):
+                self.waiting.append(place)
+                self._keep_place(state, offer, owner)
+            elif fetcher is not None and (loader := self._loader(fetcher, state, offer.hit)):
+                self.waiting.append(place)
+                if self._preempts:
+                    self._keep_place(state, offer, loader)
+            elif offer.peak > spare:
+                if not (self._preempts and is_first):
+                    self._starve(place)
+                elif self._makes_room(place, offer.peak - spare):
+                    continue
+            elif fetcher is not None and self._fetches(fetcher, state, offer, spare):
+                self.waiting.append(place)
+            elif self._start_from(place, state, offer, cap, whole, spare):
+                self.admitted[state] = len(state.tokens)
+            return
+
+    def _is_first(self) -> bool:
+        """Whether none of the sequences walked so far had anything to do."""
+        return not (self.num_running or self.waiting or self.starved)
+
+    def _keep_place(self, state: SequenceState, offer: Quote, other: SequenceState) -> None:
+        """`state` waits for `other`. Reserve the blocks that the two will not share."""
+        limit = min(state.hit_limit, other.planned) if other.ticket.is_loader else state.hit_limit
+        shared = other.agrees_until(state, limit) // self._geometry.block_size
+        own = (self._geometry.columns(len(state.tokens)) - shared) * self._geometry.groups
+        self._reserved += min(own, offer.peak)
 
     def _continue(self, place: int, state: SequenceState, start: int, cap: int, whole: list[Range]) -> None:
         if self._could_hit_more(state, start) and self._skips_or_waits(place, state, start, cap, whole):
             return
         end = self._chunk_end(state, start, cap, whole)
-        if end > start:
+        while end > start:
             must_copy = self._tail_is_shared(state, start)
-            end = self._fit(start, end, must_copy, whole, self._available)
-            if end > start:
-                self._grant(place, state, start, end, must_copy)
-            else:
+            if (reach := self._fit(start, end, must_copy, whole, self._available)) > start:
+                self._grant(place, state, start, reach, must_copy)
+                return
+            short = self._least_needed(start, end, must_copy, whole) - self._available
+            if not self._preempts:
                 self._starve(place)
+                return
+            column, groups = start // self._geometry.block_size, self._geometry.groups
+            if not self._makes_room(place, short, state.table[column * groups :] if must_copy else None):
+                return
 
     def _could_hit_more(self, state: SequenceState, start: int) -> bool:
         """Whether it is between two chunks of a prefill, with all that it has computed published."""
@@ -193,11 +245,14 @@ class Plan:
             self.claims.add(state, hit.matched)
         return True
 
-    def _fetches(self, fetcher: Fetcher, state: SequenceState, hit: Hit, spare: int) -> bool:
+    def _fetches(self, fetcher: Fetcher, state: SequenceState, offer: Quote, spare: int) -> bool:
         allocator = self._planner.index.allocator
         held = allocator.num_held
-        waits = fetcher.fetch(state, hit, spare)
-        self._available -= allocator.num_held - held
+        waits = fetcher.fetch(state, offer.hit, spare)
+        taken = allocator.num_held - held
+        self._available -= taken
+        if waits and self._preempts:  # Whoever was let in on its blocks meanwhile would have to be preempted.
+            self._reserved += max(0, offer.peak - taken)
         return waits
 
     def _owner_of_next_column(self, state: SequenceState, position: int) -> SequenceState | None:
@@ -209,9 +264,9 @@ class Plan:
                     return owner
         return None
 
-    def _is_loading(self, fetcher: Fetcher, state: SequenceState, hit: Hit) -> bool:
+    def _loader(self, fetcher: Fetcher, state: SequenceState, hit: Hit) -> SequenceState | None:
         column = hit.length // self._geometry.block_size
-        return (column + 1) * self._geometry.block_size <= state.hit_limit and fetcher.is_loading(state, column)
+        return fetcher.loader(state, column) if (column + 1) * self._geometry.block_size <= state.hit_limit else None
 
     def _chunk_end(self, state: SequenceState, start: int, cap: int, whole: list[Range]) -> int:
         end = min(len(state.tokens), start + cap)
@@ -230,6 +285,13 @@ class Plan:
         if not geometry.windowed:
             return start
         return max(start, next((first for first, last in whole if first < reach < last), reach))
+
+    def _least_needed(self, start: int, end: int, must_copy: bool, whole: list[Range]) -> int:
+        """The fewest blocks with which `_fit` gets past `start`."""
+        geometry = self._geometry
+        if geometry.windowed:
+            end = next((last for first, last in whole if first <= start < last), start + 1)
+        return (geometry.columns(end) - geometry.columns(start) + must_copy) * geometry.groups
 
     def _tail_is_shared(self, state: SequenceState, start: int) -> bool:
         groups, (column, offset) = self._geometry.groups, divmod(start, self._geometry.block_size)
@@ -265,7 +327,56 @@ class Plan:
         # Blocks that transfers hold come back by themselves, so the host must not preempt for them.
         fetcher = self._planner.fetcher
         (self.waiting if fetcher is not None and fetcher.holds_blocks else self.starved).append(place)
-        self._blocked = True
+        self._block(place)
+
+    def _makes_room(self, place: int, short: int, tail: Ints | None = None) -> bool:
+        """Preempt one victim for a sequence that is `short` of blocks, and say whether it should try again.
+
+        `tail` is its last column, if it needs a copy of that.
+        """
+        planner, index, pipeline = self._planner, self._planner.index, self._planner.pipeline
+        in_transfers = [] if planner.fetcher is None else planner.fetcher.held()
+        returning = count_returning(index, pipeline, in_transfers, tail) - self._awaited
+        self._block(place)
+        if short <= returning:
+            self._awaited += short
+            self._set_aside += self._available
+            self._available = 0
+            self.waiting.append(place)
+            return False
+        # If only the copy does not fit, the first sequence is the last victim: it comes back without the block.
+        may_be_victim = tail is not None and self._is_first() and not (pipeline.flights or in_transfers)
+        victim = choose_victim(index, self.starts, place + (not may_be_victim), short - returning)
+        if victim is None:
+            self._starve(place)
+            return False
+        self._preempt(victim)
+        return victim > place
+
+    def _preempt(self, victim: int) -> None:
+        planner, held = self._planner, self._planner.index.allocator.num_held
+        self.preempted[victim] = successor = planner.lifecycle.preempt(self._batch.states[victim])
+        successor.is_victim = True
+        self._available += held - planner.index.allocator.num_held
+        self.starts[victim] = self.ends[victim] = 0
+        self._stop = min(self._stop, victim)
+
+    def _block(self, place: int) -> None:
+        """Let no more in, so that the walk can end at the last sequence that holds blocks."""
+        if not self._blocked:
+            self._blocked = True
+            holders = self.starts[: self._stop].nonzero()[0]
+            self._stop = max(place, holders.item(-1) if len(holders) else 0) + 1
+
+    def _listed(self) -> Listed | None:
+        """The list as eviction sees it, or `None` if all of it runs."""
+        batch, rows = self._batch, self._planner.rows
+        if self.num_running == len(batch.states):
+            return None
+        if self.preempted:
+            states = list(map(self.preempted.get, range(len(batch.states)), batch.states))
+            batch = rows.known_batch(states) or rows.remember(Batch(states))
+        return Listed(batch.places, rows.planneds[batch.rows] == 0)
 
     def _still_needed(self, state: SequenceState) -> int:
         geometry, length = self._geometry, len(state.tokens)
@@ -278,7 +389,7 @@ class Plan:
 
     def _take_blocks(self) -> None:
         planner, groups = self._planner, self._geometry.groups
-        total = planner.index.allocator.num_available - self._available
+        total = planner.index.allocator.num_available - self._available - self._set_aside
         blocks: Ints = planner.evictor.take(total) if total else array("i")
         at, edits = 0, planner.edits
         for state, count in self._growth:

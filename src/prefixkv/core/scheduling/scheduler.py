@@ -20,8 +20,8 @@ from prefixkv.errors import CapacityError
 Mask = list[bool] | None
 """Which items of a list are meant; `None` for all."""
 
-Outcome = tuple[Flight, Layout, Mask, Mask, list[int], list[int]]
-"""The step; who runs, of those passed; who is ready, of those that run; the places of the starved and the waiting."""
+Outcome = tuple[Flight, Layout, Mask, Mask, Plan | None]
+"""The step; who runs, of those passed; who is ready, of those that run; and the walk, if some do not run."""
 
 _RAMP = np.arange(2**16, dtype=np.int64)  # Copying a slice of it is faster than counting.
 
@@ -45,18 +45,21 @@ class Scheduler:
                 state,
             )
 
-    def plan(self, batch: Batch, budget: int, caps: list[int] | None) -> Outcome:
+    def plan(self, batch: Batch, budget: int, caps: list[int] | None, preempts: bool) -> Outcome:
         planner = self._planner
         rows = planner.rows
         starts, ends = rows.planneds[batch.rows], rows.lengths[batch.rows]
         places = rows.find_unusual(batch, starts, ends)
+        stop = len(starts)
         if caps is not None and 0 in caps:
-            places = sorted({*places, *(place for place, cap in enumerate(caps) if not cap)})
+            is_capped = np.array(caps) == 0
+            places = sorted({*places, *is_capped.nonzero()[0].tolist()})
             ends[places] = starts[places]
+            stop -= int(is_capped[::-1].argmin())
         if not places and 0 < len(starts) <= budget:
             flight = Flight(batch, starts, ends)
             self._open(flight)
-            return flight, self._decode_layout(flight), None, None, [], []
+            return flight, self._decode_layout(flight), None, None, None
 
         lengths = rows.lengths[batch.rows]
         if places and lengths.item(lengths.argmax()) > self._always_fits:
@@ -64,8 +67,8 @@ class Scheduler:
                 if state.planned < len(state.tokens):
                     self.check_capacity(len(state.tokens), state.whole_ranges(), state)
         self._leases.expire()  # The host's clock can raise, so it is read before anything changes.
-        plan = Plan(planner, starts, ends, budget)
-        plan.walk(batch.states, places, caps)
+        plan = Plan(planner, batch, starts, ends, budget, preempts)
+        plan.run(places, caps, stop)
         return self._pack(batch, plan, lengths)
 
     def _pack(self, batch: Batch, plan: Plan, lengths: NDArray[np.int64]) -> Outcome:
@@ -81,14 +84,14 @@ class Scheduler:
             starts, ends, lengths = starts[runs], ends[runs], lengths[runs]
         flight = Flight(batch, starts, ends)
         if not batch.states:
-            return flight, self._empty_layout(), running, None, plan.starved, plan.waiting
+            return flight, self._empty_layout(), running, None, plan
         flight.admitted, flight.swaps, flight.claims = plan.admitted, plan.swaps, plan.claims
         self._open(flight)
         layout, ready = self._chunk_layout(flight, chunks, lengths) if chunks else (self._decode_layout(flight), None)
         if plan.copies:
             layout.copies = np.array(plan.copies, np.int64)
             self._counters.copied_blocks += len(plan.copies)
-        return flight, layout, running, ready, plan.starved, plan.waiting
+        return flight, layout, running, ready, None if running is None else plan
 
     def _open(self, flight: Flight) -> None:
         self._planner.rows.planneds[flight.batch.rows] = flight.ends

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -33,6 +34,7 @@ MAX_BATCHES = 16
 
 _FEW = 6  # Up to here a Python loop beats the fixed cost of numpy.
 _ONE = np.ones((), np.int64)  # numpy is slow to take a Python int.
+_ROW, _TOKENS = attrgetter("row"), attrgetter("tokens")
 
 
 class Rows:
@@ -153,8 +155,8 @@ class Fetch:
 
 class SequenceState(Content):
     __slots__ = (
-        "admitted", "closed", "drafts", "fetch", "hit", "row", "rows", "shares", "slid", "store", "table", "ticket",
-        "tier_keys", "tip", "unknown",
+        "admitted", "closed", "drafts", "fetch", "hit", "is_victim", "row", "rows", "shares", "slid", "store", "table",
+        "ticket", "tier_keys", "tip", "unknown",
     )  # fmt: skip
 
     def __init__(self, rows: Rows, content: Content, ticket: Ticket, store: bool) -> None:
@@ -166,6 +168,7 @@ class SequenceState(Content):
         self.store = store  # Whether it publishes.
         self.closed = False
         self.admitted = False  # Whether it has been matched and holds blocks.
+        self.is_victim = False  # Whether it was `plan`, and not the host, that last preempted it.
         self.hit = 0
         self.table: Ints = array("i")
         self.tip: Run | None = None  # The run that it has pinned, at the end of its published columns.
@@ -264,8 +267,8 @@ class Batch:
 
     def __init__(self, states: list[SequenceState]) -> None:
         self.states = states
-        self.rows = np.array([state.row for state in states], np.intp)
-        self.tokens = [state.tokens for state in states]
+        self.rows = np.array(list(map(_ROW, states)), np.intp)
+        self.tokens = list(map(_TOKENS, states))
         self.is_current = True  # False once it is no longer remembered, or one of its sequences has ended.
         self._places: dict[SequenceState, int] | None = None
 
