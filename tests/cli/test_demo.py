@@ -68,6 +68,14 @@ def test_repeat(demo, folder):
     assert [bool(count) for count in counts] == [False, True, True, False, True, True, True]
 
 
+def test_load(demo, folder):
+    output = demo("load", "--model", folder)
+    summary = re.search(r"(\d+) at most, (\d+) preemptions, and a hit rate of (\d+)%", output)
+    largest_batch, preemptions, hit_rate = map(int, summary.groups())
+    assert 1 < largest_batch < 12 and preemptions > 0 and hit_rate > 70
+    assert output.count("output agrees with model.generate") == 12
+
+
 def test_adapters(demo, folder):
     output = demo("adapters", "--model", folder)
     assert [bool(count) for count in hits(output)] == [False, False, False, True, True, False, True]

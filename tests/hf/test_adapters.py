@@ -185,6 +185,16 @@ def test_merged_adapters_are_refused_until_they_are_the_base():
         run(engine, PROMPT, adapter="A")
 
 
+@pytest.mark.parametrize(("public", "stuck_at"), [("active_adapter", "A"), ("disable_adapters", True)])
+def test_a_peft_that_keeps_its_state_under_another_name_is_an_error(monkeypatch, public, stuck_at):
+    engine = small_engine(adapted())
+    with monkeypatch.context() as patched:
+        patched.setattr(peft.tuners.tuners_utils.BaseTunerLayer, public, property(lambda layer: stuck_at))
+        with pytest.raises(StateError, match="did not switch to adapter 'B'"):
+            run(engine, PROMPT, adapter="B")
+    assert engine.manager.stats().cached_blocks == 0
+
+
 def test_an_unknown_name_lists_the_known_ones():
     with pytest.raises(InvalidValueError, match="unknown adapter 'C': the model has 'A', 'B'"):
         run(small_engine(adapted()), PROMPT, adapter="C")

@@ -34,6 +34,7 @@ from tests.hf.helpers import assert_idle, byte_tokenizer, expected, python, run,
         {"stop_token_ids": 2},
         {"stop_token_ids": [-1]},
         {"ignore_eos": "no"},
+        {"continue_final_message": "no"},
         {"images": "cat.png"},
         {"adapter": 1},
         {"salt": 1},
@@ -133,8 +134,8 @@ def ctrl_c():
 @pytest.mark.parametrize(("step", "hit"), [(0, 0), (1, 8), (2, 16), (4, 20)])
 def test_a_fault_between_two_layers_publishes_only_earlier_steps(model, fault, error, step, hit):
     engine, steps = small_engine(model, max_step_tokens=8), iter(range(99))
-    hook = model.model.layers[1].register_forward_pre_hook(lambda *_: fault() if next(steps) == step else None)
-    with hook, pytest.raises(error):
+    model.model.layers[1].register_forward_pre_hook(lambda *_: fault() if next(steps) == step else None)
+    with pytest.raises(error):
         engine.generate([Request(tokens(21), n=2), Request(tokens(30, 1))])
     assert_idle(engine)
     after = run(engine, tokens(21))

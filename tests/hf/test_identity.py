@@ -1,11 +1,13 @@
 """A model is named by its weights and config, in this process and in the next."""
 
+import json
+
 import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from prefixkv import InvalidValueError
+from prefixkv import InvalidValueError, digest
 from prefixkv.hf import Request
 from tests.hf.helpers import assert_idle, expected, python, run, small_engine, tiny, tokens
 from tests.hf.lora import adapted, lora, shake
@@ -28,6 +30,19 @@ def test_the_identity_follows_what_the_kv_depends_on(tmp_path):
     # The weights of these two are equal, but only the first has rounded RoPE frequencies.
     others += [model.bfloat16(), AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)]
     assert len({identity(other) for other in others}) == len(others)
+
+
+def test_an_unchanged_model_has_the_name_that_stored_entries_carry():
+    model = adapted(names="A")
+    engine, base = small_engine(model), model.get_base_model()
+    incidental = ("_name_or_path", "transformers_version", "architectures", "dtype", "use_cache")
+    config = {key: value for key, value in base.config.to_dict().items() if key not in incidental}
+    config["id2label"] = {str(key): label for key, label in config["id2label"].items()}
+    tensors = (*base.named_parameters(), *base.named_buffers())
+    weights = {"." + name.replace(".base_layer", ""): digest(tensor) for name, tensor in tensors if "lora_" not in name}
+    assert (
+        engine.manager.model == f"llama@{digest('LlamaForCausalLM', json.dumps(config, sort_keys=True), weights).hex()}"
+    )
 
 
 def test_refresh_weights_drops_the_cache_only_if_they_changed(model):

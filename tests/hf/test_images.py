@@ -1,5 +1,8 @@
 """Images: the same placeholders with other pixels must miss, and the same pixels must hit without the tower."""
 
+import gc
+import weakref
+
 import numpy as np
 import peft
 import pytest
@@ -123,6 +126,83 @@ def test_a_change_to_the_image_the_processor_or_the_tower_misses(vlm):
     check(32)
 
 
+class Inverting(Idefics3ImageProcessorPil):
+    def preprocess(self, *args, **options):
+        processed = Idefics3ImageProcessorPil.preprocess(self, *args, **options)
+        processed["pixel_values"] = -torch.as_tensor(processed["pixel_values"])
+        return processed
+
+
+@pytest.mark.parametrize("how", ["settings", "class", "instance's method", "class's method"])
+def test_a_replaced_part_of_the_processor_gives_the_new_pixels(vlm, how, monkeypatch):
+    engine, old = vlm.engine(), vlm.processor.image_processor
+    before, settings = run(engine, ONE, images=[A]), old.to_dict()
+    inverting = Inverting(**settings)
+    if how == "settings":
+        vlm.processor.image_processor = type(old)(**{**settings, "image_mean": [2, 2, 2]})
+    elif how == "class":
+        vlm.processor.image_processor = inverting
+    elif how == "instance's method":
+        old.preprocess = inverting.preprocess
+    else:
+        normalize = type(old).normalize
+        monkeypatch.setattr(type(old), "normalize", lambda *args, **options: -normalize(*args, **options))
+    after = run(engine, ONE, images=[A])
+    assert after.num_cached == 8 and after.token_ids == vlm.expected(ONE, [A]) != before.token_ids
+    assert run(engine, ONE, images=[A]).num_cached == 32
+
+
+def test_a_hook_on_the_tower_is_not_answered_from_old_embeddings_even_in_the_middle_of_an_image(vlm):
+    engine = vlm.engine(max_step_tokens=12)
+    engine.submit(Request(ONE, [A], max_new_tokens=8))
+    engine.step()
+    vlm.model.model.connector.register_forward_hook(lambda module, args, output: -output)
+    assert [delta.token_ids[0] for _ in range(12) for delta in engine.step()] == vlm.expected(ONE, [A])
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_nothing_of_a_tenant_is_left_after_invalidate_even_if_its_kv_was_evicted(vlm, is_running):
+    made = []
+    vlm.model.model.connector.register_forward_hook(
+        lambda m, args, out: made.append(weakref.ref(out.untyped_storage()))
+    )
+    engine = vlm.engine(num_blocks=12, max_step_tokens=12)
+    engine.submit(Request(ONE, [A], salt="tenant", max_new_tokens=1))
+    engine.step()
+    if not is_running:
+        run(engine, tokens(40))
+        run(engine, tokens(40, 1))
+        assert made[0]() is not None
+    engine.manager.invalidate(salt="tenant")
+    while engine.num_unfinished:
+        engine.step()
+    gc.collect()
+    assert made and all(storage() is None for storage in made)
+
+
+def test_an_image_that_fails_in_the_tower_fails_only_its_request(vlm):
+    engine, answer = vlm.engine(), vlm.expected("No image.", [])
+    vlm.model.model.connector.register_forward_hook(lambda module, args, output: output[:, :3])
+    engine.submit(Request(ONE, [A]))
+    assert run(engine, "No image.").token_ids == answer
+    with pytest.raises(InvalidValueError, match="request 0: image 0 gives 3 embeddings"):
+        engine.step()
+    assert_idle(engine)
+
+
+def test_a_placeholder_that_the_model_generated_can_be_sent_back(vlm):
+    engine, prompt = vlm.engine(), [*tokens(9), IMAGE, IMAGE, *tokens(3)]
+    assert run(engine, prompt).token_ids == expected(vlm.model, prompt)
+    chat = [{"role": "assistant", "content": "An <image>!"}, {"role": "user", "content": "What?"}]
+    result = run(engine, chat)
+    assert result.token_ids == expected(vlm.model, result.prompt_token_ids) and IMAGE in result.prompt_token_ids
+    with_image = run(engine, ONE, images=[A]).prompt_token_ids
+    assert run(engine, [*with_image, IMAGE], images=[A]).num_cached == 32
+    for forgotten in (with_image, [{"role": "user", "content": [{"type": "image"}]}]):
+        with pytest.raises(InvalidValueError, match="placeholders"):
+            run(engine, forgotten)
+
+
 def test_an_adapter_on_the_tower(vlm):
     base = vlm.expected(ONE, [A])
     vlm.model = peft.get_peft_model(vlm.model, lora(target_modules=["fc2", "proj"]), "eye").eval()
@@ -140,6 +220,7 @@ def test_every_form_of_one_image_hits(vlm, tmp_path):
     pixels = np.array(A)
     forms = [tmp_path / "a.png", str(tmp_path / "turned.png"), pixels, pixels / 255, A.convert("RGBA")]
     forms += [torch.tensor(pixels).permute(2, 0, 1), np.asfortranarray(pixels).astype(int)]
+    forms += [Image.open(tmp_path / "turned.png")]
     engine = vlm.engine()
     first = run(engine, ONE, images=[A])
     assert [run(engine, ONE, images=[form]).num_cached for form in forms] == [32] * len(forms)
@@ -223,8 +304,13 @@ def test_qwen_with_three_part_positions_and_any_image_size(kind):
     assert [result.num_cached for result in results] == [0, 8, 24, 24, 4, 8, 40]
     crowded = small_engine(model, processor, max_step_tokens=5, num_blocks=14, draft_tokens=2)
     assert tuple(result.token_ids for result in crowded.generate(requests)) == answers
-    with pytest.raises(InvalidValueError, match="video"):
-        run(engine, [VIDEO])
+    for video in ([VIDEO], [5, START, VIDEO]):
+        with pytest.raises(InvalidValueError, match="video"):
+            run(engine, video)
+    generated = [*requests[0].prompt, IMAGE, 5, VIDEO]
+    in_two_turns = run(engine, generated, images=[A])
+    assert in_two_turns.num_cached == 24
+    assert run(engine, generated[-3:]).token_ids == expected(model, generated[-3:])
 
 
 @pytest.mark.model

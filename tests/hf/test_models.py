@@ -1,6 +1,7 @@
 """Which architectures run, which are refused, and that a model is left as it was found."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -75,6 +76,52 @@ def test_tokens_that_mix_outside_attention_are_found_by_running_the_model(model,
         small_engine(model)
 
 
+def dory(mode):
+    layers = {"num_hidden_layers": 4, "n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1}
+    model = tiny("dory", **layers, layer_types=["full_attention"] * 4, **mode)
+    for weight in model.parameters():  # Its own initial weights leave attention almost no effect.
+        if weight.ndim > 1:
+            weight.data.normal_(0, 0.15)
+    return model
+
+
+def kosmos():
+    text = {"vocab_size": 272, "embed_dim": 64, "ffn_dim": 48, "attention_heads": 4, "layers": 2}
+    sizes = dict.fromkeys(("hidden_size", "patch_embed_hidden_size", "intermediate_size"), 16)
+    vision = {**sizes, "head_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.Kosmos2_5Config(text_config=text, vision_config=vision)
+    return transformers.Kosmos2_5ForConditionalGeneration(config).eval()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_with_positions_of_its_own_is_refused(dtype):
+    with pytest.raises(InvalidValueError, match=r"logits for a prefill differ.*own cached decoding"):
+        small_engine(kosmos().to(dtype))
+
+
+@pytest.mark.skipif("dory" not in transformers.CONFIG_MAPPING, reason="this release of transformers has no Dory")
+def test_a_model_that_decodes_from_other_kv_than_it_prefills_with_is_refused():
+    plain = dory({})
+    assert run(small_engine(plain), tokens(21)).token_ids == expected(plain, tokens(21))
+    for dtype in (torch.float32, torch.bfloat16):
+        with pytest.raises(InvalidValueError, match=r"logits for decoding differ.*own cached decoding"):
+            small_engine(dory({"recurrent_kv_cache_mode": "last_loop"}).to(dtype))
+
+
+def test_a_soft_cap_that_the_models_faster_attention_drops_is_no_reason_to_refuse():
+    model = tiny("gemma2", attn_logit_softcapping=0.1)
+    answer = expected(model, tokens(9))
+    model.set_attn_implementation("sdpa")
+    assert run(small_engine(model), tokens(9)).token_ids == answer
+
+
+def test_a_model_whose_generate_fails_is_compared_with_its_forward_pass(model, monkeypatch):
+    answer = expected(model, tokens(9))
+    monkeypatch.setattr(transformers.GenerationMixin, "generate", None)
+    assert run(small_engine(model), tokens(9)).token_ids == answer
+
+
 def test_other_things_are_refused(model):
     t5 = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=9, d_model=8, num_layers=1))
     refused = {
@@ -137,6 +184,30 @@ def test_fp8_kv_gives_the_same_answer_cold_and_warm(model):
     engine = small_engine(model, kv_dtype=torch.float8_e4m3fn)
     cold, warm = run(engine, tokens(21)), run(engine, tokens(21))
     assert (engine.pool.kv_dtype, warm.num_cached, warm.token_ids) == (torch.float8_e4m3fn, 20, cold.token_ids)
+
+
+@pytest.mark.filterwarnings("error")
+def test_fp8_scales_are_1_unless_values_would_clamp(model):
+    def scales_and_logits(**options):
+        engine, logits = small_engine(model, **options), []
+        with model.lm_head.register_forward_hook(lambda module, args, output: logits.append(output)):
+            run(engine, tokens(21), 1)
+        return json.loads(engine.pool.fingerprint)["scales"], logits[0]
+
+    assert scales_and_logits(kv_dtype=torch.float8_e4m3fn)[0] == [[1, 1], [1, 1]]
+    attention = model.model.layers[1].self_attn
+    attention.v_proj.weight.data *= 1000
+    attention.o_proj.weight.data /= 1000
+    (scales, narrow), (_, exact) = scales_and_logits(kv_dtype=torch.float8_e4m3fn), scales_and_logits()
+    assert scales[0] == [1, 1] and scales[1][0] == 1 and scales[1][1] in (16, 32)
+    assert (narrow - exact).norm() < 0.15 * exact.norm()
+
+
+def test_values_that_clamp_later_are_warned_of(model):
+    engine = small_engine(model, kv_dtype=torch.float8_e4m3fn)
+    model.model.layers[1].self_attn.k_proj.weight.data *= 1000
+    with pytest.warns(RuntimeWarning, match=r"layer 1's K reached \d{4}.*up to 448"):
+        run(engine, tokens(21))
 
 
 def test_dropout_and_autocast_do_not_reach_the_cache():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,10 +13,13 @@ from torch import Tensor, nn
 from prefixkv import Adapter, digest
 from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.hf._identity import checksum
+from prefixkv.hf._patches import find_hooks, own_methods, package_of
 from prefixkv.hf._survey import WRAPPED, Survey, overriding
 
 # These treat each token alone, and keep all their state in the layers that they wrap.
 _SUPPORTED = ("LORA", "IA3", "LOHA", "LOKR")
+# What PEFT builds adapters from, besides its own classes and copies of the base model's modules.
+_PARTS = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.Dropout, nn.Identity}
 
 
 @dataclass
@@ -24,15 +28,14 @@ class _Contents:
 
     tensors: list[Tensor] = field(default_factory=list)
     settings: list[Any] = field(default_factory=list)
-    training: list[Any] = field(default_factory=list)
+    modules: list[Any] = field(default_factory=list)
 
     def add(self, value: Any) -> None:
         if isinstance(value, Tensor):
             self.tensors.append(value)
             self.settings.append(tuple(value.shape))
         elif isinstance(value, nn.Module):
-            if value.training:
-                self.training.append(value)
+            self.modules.append(value)
             for part in (*value._parameters.values(), *value._buffers.values(), *value._modules.values()):
                 self.add(part)
         elif value is None or isinstance(value, int | float | str | list | tuple):
@@ -48,6 +51,8 @@ class Adapters:
         self._model = model
         self._known: dict[str, tuple[object, Adapter]] = {}
         self._training: dict[str, list[Any]] = {}
+        self._attached: dict[str, list[Any]] = {}
+        self._read: dict[str, Survey] = {}  # With which survey each was last read.
         for name, config in self._configs().items():
             _check_supported(name, config)
 
@@ -57,6 +62,8 @@ class Adapters:
         A hot swap writes through `.data`, which leaves no trace but the values. So every call reads them, with a
         fast checksum, and the slow digest is taken only when that changes.
         """
+        if self._read.get(name) is survey:
+            return self._known[name][1]
         configs = self._configs()
         if name not in configs:
             known = f"the model has {', '.join(map(repr, sorted(configs)))}" if configs else "the model has none"
@@ -71,7 +78,9 @@ class Adapters:
             self._known = {other: known for other, known in self._known.items() if other in configs}
             self._known[name] = mark, Adapter(name, version)
         self._training = {other: modules for other, modules in self._training.items() if other in configs}
-        self._training[name] = contents.training
+        self._training[name] = [module for module in contents.modules if module.training]
+        self._attached[name] = _find_attached(contents.modules, survey)
+        self._read = {other: last for other, last in self._read.items() if last is survey} | {name: survey}
         return self._known[name][1]
 
     def is_current(self, adapter: Adapter, survey: Survey) -> bool:
@@ -80,14 +89,29 @@ class Adapters:
         except InvalidValueError:  # It was deleted or unloaded.
             return False
 
+    def find_attached(self, survey: Survey) -> list[Any]:
+        """The owner's hooks, methods and classes on the adapted layers, and in the adapters that have been used."""
+        self._attached = {
+            name: _find_attached(_gather(name, survey).modules, survey)
+            for name in self._attached
+            if self._attached[name]
+        }
+        return [*_find_attached([layer for _, layer in survey.adapted], survey), *chain(*self._attached.values())]
+
     @contextmanager
     def only(self, name: str | None, survey: Survey) -> Iterator[None]:
         """Run every adapted layer, the vision tower's and the embedding's too, with this adapter or with none."""
-        layers = [layer for _, layer in survey.adapted]
+        layers, active = [layer for _, layer in survey.adapted], [] if name is None else [name]
         with (
-            overriding(layers, _active_adapter=[] if name is None else [name], _disable_adapters=name is None),
+            overriding(layers, _active_adapter=active, _disable_adapters=name is None),
             overriding(() if name is None else self._training[name], training=False),
         ):
+            # Those two names are private, so ask the public ones whether they did their job.
+            if any((layer.active_adapters, layer.disable_adapters) != (active, name is None) for layer in layers):
+                raise StateError(
+                    f"the model's layers did not switch to {'the base model' if name is None else f'adapter {name!r}'}"
+                    ": this release of peft keeps its active adapter in a new way, so install an earlier one"
+                )
             yield
 
     def _configs(self) -> dict[str, Any]:
@@ -116,6 +140,17 @@ def _check_supported(name: str, config: Any) -> None:
     else:
         return
     raise InvalidValueError(f"Engine cannot run adapter {name!r}: {reason}")
+
+
+def _find_attached(modules: list[Any], survey: Survey) -> list[Any]:
+    unusual = {cls for cls in set(map(type, modules)) - _PARTS if package_of(cls) != "peft"}
+    if unusual:
+        unusual -= {type(module) for _, module in survey.base}
+    found = find_hooks(modules)
+    for module in modules:
+        if (methods := own_methods(module)) or type(module) in unusual:
+            found += [module, *methods.values()]
+    return found
 
 
 def _gather(name: str, survey: Survey) -> _Contents:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from prefixkv.hf._patches import is_foreign
+from prefixkv.hf._survey import overriding
 from prefixkv.pool import Batch
 
 # No mask function is registered under this name, so transformers builds no masks.
@@ -38,32 +42,41 @@ def text_configs(model: Any) -> list[Any]:
     return list({id(config): config for config in configs if type(config) is kind}.values())
 
 
+def custom_attention(configs: list[Any]) -> list[Any]:
+    """The attention functions that the model's owner has registered and chosen. Paged attention replaces them."""
+    functions = (ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation_internal) for config in configs)
+    return [function for function in functions if function is not None and is_foreign(function)]
+
+
+def implemented_by(configs: list[Any], name: str) -> AbstractContextManager[None]:
+    """This does what `set_attn_implementation` does, without walking the whole model twice in every step."""
+    return overriding(configs, _attn_implementation_internal=name)
+
+
 @contextmanager
 def routed(configs: list[Any], attend: Attend, name: str = PAGED) -> Iterator[None]:
-    """This does what `set_attn_implementation` does, without walking the whole model twice in every step."""
-    before = [config._attn_implementation_internal for config in configs]
     token = _current.set(attend)
     try:
-        for config in configs:
-            config._attn_implementation_internal = name
-        yield
+        with implemented_by(configs, name):
+            yield
     finally:
-        for config, implementation in zip(configs, before):
-            config._attn_implementation_internal = implementation
         _current.reset(token)
 
 
 class PagedLayers:
     """Attends through the pool. The n-th call of a forward pass is the pool's n-th layer."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._attend = batch.attend
+    def __init__(self, batch: Batch, finds_peaks: bool) -> None:
+        self._attend, self._finds_peaks = batch.attend, finds_peaks
         self.calls = 0
+        self.peaks: list[Tensor] = []  # For each layer, the largest magnitude in K and in V.
 
     def __call__(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         layer, self.calls = self.calls, self.calls + 1
         if not q.dtype is k.dtype is v.dtype:  # Some models rotate in fp32.
             q, k = q.to(v.dtype), k.to(v.dtype)
+        if self._finds_peaks:
+            self.peaks.append(torch.stack([k.abs().amax(), v.abs().amax()]))
         return self._attend(
             layer,
             q.transpose(1, 2).squeeze(0),

@@ -40,9 +40,11 @@ def number(name: str, value: object, *, zero: bool, high: float = 1e30) -> float
 
 @contextmanager
 def blaming(index: int) -> Iterator[None]:
-    """Say in an error's message which request of a batch caused it."""
+    """Say which request caused an error, in its `request` attribute and, if it is ours, in its message."""
     try:
         yield
-    except PrefixKVError as error:
-        error.args = (f"request {index}: {error}",)
+    except Exception as error:
+        vars(error)["request"] = index
+        if isinstance(error, PrefixKVError):
+            error.args = (f"request {index}: {error}",)
         raise

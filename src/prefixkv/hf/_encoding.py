@@ -14,8 +14,9 @@ from transformers import PreTrainedTokenizerBase
 from prefixkv import Adapter, Prompt
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.hf import _checks as check
+from prefixkv.hf._chat import inline_images, render
 from prefixkv.hf._request import Request
-from prefixkv.hf._vision import Tile, Vision
+from prefixkv.hf._vision import Picture, Tile, Vision
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,14 @@ def find_tokenizer(processor: Any) -> Any:
 
 class Encoder:
     def __init__(self, processor: Any, vision: Vision, config: Any, max_length: int) -> None:
-        self.tokenizer = find_tokenizer(processor)
+        find_tokenizer(processor)
         self._processor, self._vision = processor, vision
         self._config, self._max_length = config.get_text_config(decoder=True), max_length
+
+    @property
+    def tokenizer(self) -> Any:
+        """Looked up each time, since the processor's owner can replace it."""
+        return find_tokenizer(self._processor)
 
     def encode(self, request: Request, adapter: Adapter | None) -> Encoded:
         given, images = request.prompt, list(request.images)
@@ -51,15 +57,17 @@ class Encoder:
         if self.tokenizer is None and (is_chat or isinstance(given, str) or request.stop):
             what = "stop strings need" if request.stop else "text needs"
             raise InvalidValueError(f"{what} a tokenizer: give Engine one as its processor, or use token ids")
-        if is_chat and (inline := _inline_images(given)):
+        if is_chat and (inline := inline_images(given)):
             if images:
                 raise InvalidValueError("images are given both in the messages and as images=: use one of the two")
             images = inline
+        if request.continue_final_message and not is_chat:
+            raise InvalidValueError("continue_final_message needs chat messages: text and ids are always continued")
         pictures = self._vision.read(images, request.salt)
-        if is_chat or isinstance(given, str):
-            # A chat template writes the special tokens itself.
-            text = self._render(given) if is_chat else given
-            given = self._vision.expand(self._tokenize(text, add_special_tokens=not is_chat), pictures)
+        if is_chat:
+            given = self._encode_chat(request, pictures)
+        elif isinstance(given, str):
+            given = self._vision.expand(self._tokenize(given, add_special_tokens=True), pictures)
         tokens = Prompt(given.cpu() if isinstance(given, torch.Tensor) else given).tokens
         tiles = self._vision.place(tokens, pictures)
         if len(tokens) > self._max_length:
@@ -72,16 +80,16 @@ class Encoder:
                 f"token id {tokens[worst]} at position {worst} is outside the model's vocabulary of {vocab_size}"
             )
         prompt = Prompt(tokens, adapter=adapter, media=[tile.span for tile in tiles], salt=request.salt)
-        return Encoded(prompt, tiles, self._vision.positions(tokens, pictures))
+        return Encoded(prompt, tiles, self._vision.positions(tokens, tiles))
 
-    def _render(self, messages: Any) -> str:
+    def _encode_chat(self, request: Request, pictures: list[Picture]) -> list[int]:
+        messages = list(request.prompt)
         owner = self._processor if getattr(self._processor, "chat_template", None) else self.tokenizer
-        if not owner.chat_template:
-            raise InvalidValueError("chat messages need a chat template, and this tokenizer has none: pass text")
-        try:
-            return str(owner.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False))
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise InvalidValueError(f"the chat template refused the messages: {error}") from error
+        text = render(owner, messages, request.continue_final_message)
+        tokens = self._tokenize(text, add_special_tokens=False)  # The template writes them itself.
+        replies = [message.get("content") for message in messages if message["role"] == "assistant"]
+        generated = (token for reply in replies if isinstance(reply, str) for token in self._tokenize(reply, False))
+        return self._vision.expand(tokens, pictures, generated)
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -90,27 +98,3 @@ class Encoder:
             raise InvalidValueError(f"the prompt has a lone surrogate at character {error.start}") from None
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return ids
-
-
-def _inline_images(messages: Any) -> list[Any]:
-    """Check the messages, and return the images that they carry."""
-    images = []
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
-            raise InvalidValueError(f"message {index} needs a 'role' and a 'content', and is {check.describe(message)}")
-        content = message.get("content")
-        if not isinstance(content, str | list | tuple) and message["role"] in ("system", "user"):
-            raise InvalidTypeError(
-                f"message {index} needs text or a list as its 'content', not {check.describe(content)}"
-            )
-        for part in content if isinstance(content, list | tuple) else ():
-            # Templates drop the parts that they do not know, and the model would answer without them.
-            if not isinstance(part, Mapping) or part.get("type") not in ("text", "image"):
-                raise InvalidValueError(
-                    f"each part of message {index} needs the 'type' 'text' or 'image', unlike {check.describe(part)}"
-                )
-            if part["type"] == "text" and not isinstance(part.get("text"), str):
-                raise InvalidValueError(f"a text part of message {index} has no 'text': {check.describe(part)}")
-            if part["type"] == "image":
-                images += [part[key] for key in ("image", "path", "url") if part.get(key) is not None][:1]
-    return images

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,15 +14,16 @@ from prefixkv import BlockManager, EvictionPolicy
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.hf import _checks as check
 from prefixkv.hf._encoding import Encoder
-from prefixkv.hf._identity import identify, stamp
 from prefixkv.hf._interrupts import Interrupts
-from prefixkv.hf._job import Task
-from prefixkv.hf._loop import Call, Loop
+from prefixkv.hf._job import Caller, Task
+from prefixkv.hf._loop import Loop
 from prefixkv.hf._request import Request
 from prefixkv.hf._result import Delta, Result
 from prefixkv.hf._runner import Runner
 from prefixkv.hf._support import context_length, warn_of_ignored_settings
 from prefixkv.hf._turns import Turns
+from prefixkv.hf._vision import Vision
+from prefixkv.hf._watch import Identity, Watch
 from prefixkv.pool import KVPool
 
 if TYPE_CHECKING:
@@ -29,12 +31,15 @@ if TYPE_CHECKING:
 
 _DEFAULT_BLOCKS = 1024
 
+_logger = logging.getLogger("prefixkv.hf")
+
 
 class Engine:
     """Runs a transformers causal language model on a prefix cache, with continuous batching.
 
-    It runs on the model's device and in its dtype. Between calls the model is exactly as it was, so `model.generate`
-    and training still work. Calls from several threads take turns. It closes on leaving a `with`.
+    All requests share one queue, and are served in order of arrival, whichever call or thread brought them. It runs
+    on the model's device and in its dtype. Between calls the model is exactly as it was, so `model.generate` and
+    training still work. It closes on leaving a `with`.
 
     Args:
         model: a transformers model, with or without PEFT adapters.
@@ -75,36 +80,31 @@ class Engine:
         check.instance("prefix_cache", prefix_cache, bool)
         if has_tiers and not prefix_cache:
             raise InvalidValueError("host_blocks and store need the prefix cache: drop prefix_cache=False")
-        self._runner = runner = Runner(model, processor)
-        shape = runner.shape
-        self._max_length = context_length(runner.model, shape.windows)
+        self._runner = runner = Runner(model, processor, kv_dtype)
+        self._max_length = context_length(runner.model, runner.shape.windows)
         self._encoder = Encoder(processor, runner.vision, runner.model.config, self._max_length)
-        self._pool = pool = KVPool(
-            num_layers=len(shape.windows),
-            num_query_heads=shape.query_heads,
-            num_kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            v_head_dim=shape.v_head_dim,
-            layer_windows=shape.windows,
+        self._pool = pool = runner.shape.new_pool(
             block_size=block_size,
             num_blocks=_DEFAULT_BLOCKS if num_blocks is None and memory_bytes is None else num_blocks,
             memory_bytes=memory_bytes,
-            dtype=shape.dtype,
             kv_dtype=kv_dtype,
+            k_scale=runner.scales.k,
+            v_scale=runner.scales.v,
             device=runner.model.device,
             backend=backend,
         )
-        self._caches, self._invalidated = prefix_cache, 0
-        self._stamp: object = stamp(runner.survey)
-        self._manager = BlockManager(
+        with runner.lock, Interrupts() as interrupts:
+            self._watch = Watch(runner, prefix_cache, interrupts)
+        self._manager = _Manager(
             pool.num_blocks,
             block_size,
-            model=identify(runner.model, runner.survey) if prefix_cache else "",
+            model=self._watch.identity.shared,
             windows=pool.windows,
             eviction=eviction,
             partial_hits=partial_hits,
             prefix_cache=prefix_cache,
         )
+        self._manager.vision = runner.vision
         pool.warmup()
         self._tiers: Tiers | None = None
         if has_tiers:
@@ -112,8 +112,11 @@ class Engine:
 
             self._tiers = tiers.Tiers(self._manager, pool, host_blocks=host_blocks, store=store)
         self._loop = Loop(self._manager, pool, self._tiers, runner, budget, max_drafts)
+        self._caches, self._has_store, self._closed = prefix_cache, store is not None, False
         self._turns = Turns()
-        self._closed = False
+        self._submitter, self._next_id = Caller(wants_deltas=True), 0
+        self._identity = Identity(self._manager.model, None)
+        self._adopt(self._watch.identity)
 
     @property
     def manager(self) -> BlockManager:
@@ -135,53 +138,101 @@ class Engine:
         """The model's context: the most tokens that a prompt may have, and where generation ends."""
         return self._max_length
 
+    @property
+    def num_unfinished(self) -> int:
+        """The submitted requests whose last delta `step` has yet to return."""
+        with self._turns.take():
+            return self._submitter.count_unheard()
+
+    def submit(self, request: Request) -> int:
+        """Put a request at the end of the queue, and return its id. `step` runs it. Raises as `generate` does."""
+        check.instance("request", request, Request)
+        with self._turn() as interrupts:
+            self._loop.add(self._check(self._submitter, [request], interrupts, first=self._next_id))
+            self._next_id += 1
+            return self._next_id - 1
+
+    def step(self) -> list[Delta]:
+        """Run one step of the queue, and return what the submitted requests have gained since the last call.
+
+        That is nothing while their prompts are being computed, or when none is unfinished. If one request fails, as
+        when its adapter changes, its error is raised once, with its id as `.request`, and the others go on. After any
+        other exception, Ctrl-C included, all are still in the queue.
+        """
+        with self._turn() as interrupts:
+            if self._submitter.unfinished:
+                self._catch_up(interrupts)
+            if self._submitter.unfinished:
+                self._loop.step(interrupts)
+            interrupts.deliver()  # Now, and not once the deltas have been taken.
+            return self._submitter.take()
+
+    def cancel(self, id: int) -> None:
+        """End a submitted request and give its blocks back. `step` returns no more of it. Safe if it has ended.
+
+        Raises `InvalidValueError` for an id that `submit` did not give.
+        """
+        id = check.integer("id", id, 0, 2**63)
+        with self._turns.take():
+            if id >= self._next_id:
+                raise InvalidValueError(f"no request has the id {id}: pass what submit returned")
+            self._submitter.discard(id)
+            if id in self._submitter.unfinished:
+                self._loop.cancel([self._submitter.unfinished[id]])
+
     def generate(self, requests: Iterable[Request]) -> list[Result]:
-        """Run the requests as one batch, and return their results in the same order.
+        """Put the requests in the queue, run it until they have ended, and return their results in the same order.
 
         All are checked before any runs, and an error names the first bad one. After any exception, Ctrl-C
-        included, the engine holds no blocks and can be used again.
+        included, they hold no blocks and the engine can be used again.
 
         Raises:
             InvalidTypeError, InvalidValueError: for a bad prompt, image or adapter name.
             CapacityError: for a prompt that does not fit in the pool.
             StateError: if the engine is closed, or the model has been moved, converted or merged with an adapter.
         """
-        requests = _listed(requests)
-        with self._turn() as interrupts:
-            call = self._admit(requests, interrupts)
-            try:
-                self._loop.start(call)
-                while call.queues:
-                    self._loop.advance(call, interrupts)
-            finally:
-                self._loop.drop(call)
-        return [task.result() for task in call.tasks]
+        requests, caller = _listed(requests), Caller(wants_deltas=False)
+        try:
+            with self._turn() as interrupts:
+                self._loop.add(tasks := self._check(caller, requests, interrupts))
+                _, is_over = self._advance(caller, interrupts)
+            while not is_over:
+                with self._turn() as interrupts:
+                    _, is_over = self._advance(caller, interrupts)
+        finally:
+            self._leave(caller)
+        return [task.result() for task in tasks]
 
     def stream(self, requests: Iterable[Request]) -> Generator[Delta, None, None]:
-        """As `generate`, but yield each sample's tokens as they come. The requests are checked at once.
+        """As `generate`, but yield each sample's tokens as they come. They are checked at once, and queued when read.
 
-        Closing or dropping the iterator gives its blocks back. While it is paused, other calls can run and take
-        them. It raises `StateError` if an adapter that it still needs changes, or the engine is closed, before it ends.
+        Closing or dropping the iterator gives its blocks back. While it is not read, other calls take it a few tokens
+        further, and can then take its blocks. It raises `StateError` if an adapter that it still needs changes, or
+        the engine is closed, before it ends.
         """
-        requests = _listed(requests)
+        requests, caller = _listed(requests), Caller(wants_deltas=True, can_pause=True)
         with self._turn() as interrupts:
-            return self._deltas(self._admit(requests, interrupts))
+            tasks = self._check(caller, requests, interrupts)
+            self._catch_up(interrupts)
+            return self._deltas(caller, tasks)
 
     def refresh_weights(self) -> None:
-        """Call this after changing the base model's weights in place, so that their old KV is not reused.
+        """Call this after changing the model in a way that the engine cannot see, so that old KV is not reused.
 
-        It reads all the weights to derive a new `manager.model`, and drops the cache if that differs. Adapters
-        need no call. Raises `StateError` as `generate` does.
+        That is a part of a weight written through `.data`, the config, a module's plain attribute, or a hook's own
+        state. It reads the whole model to derive a new `manager.model`, and drops the cache if that differs, as it
+        always does with hooks. Adapters need no call. Raises `StateError` as `generate` does.
         """
-        with self._turn(weights_changed=True):
-            pass
+        with self._turn() as interrupts:
+            self._catch_up(interrupts, refresh=True)
 
     def close(self) -> None:
-        """End any paused streams, and flush and close the tiers. Safe twice."""
+        """End all requests, and flush and close the tiers. Safe twice."""
         with self._turns.take():
             if not self._closed:
                 self._closed = True
-                self._loop.drop_all()
+                self._loop.cancel_all()
+                self._submitter = Caller(wants_deltas=True)
                 self._runner.vision.forget()
                 if self._tiers is not None:
                     self._tiers.close()
@@ -196,60 +247,99 @@ class Engine:
         return f"<Engine of {type(self._runner.model).__name__}: {'closed' if self._closed else self._manager}>"
 
     @contextmanager
-    def _turn(self, *, weights_changed: bool = False) -> Iterator[Interrupts]:
-        """Have the manager and the model to ourselves, with the cache in step with the model's weights."""
-        runner = self._runner
-        with self._turns.take() as interrupts, runner.lock:
+    def _turn(self) -> Iterator[Interrupts]:
+        """Have the manager and the model to ourselves."""
+        with self._turns.take() as interrupts, self._runner.lock:
             if self._closed:
                 raise StateError("the engine is closed: build a new one")
-            runner.look()
-            now = stamp(runner.survey)
-            if weights_changed or now != self._stamp:
-                self._stamp = None  # If this is interrupted, the next call starts it again.
-                runner.vision.forget()
-                with interrupts.allowed():
-                    identity = identify(runner.model, runner.survey) if self._caches else ""
-                if identity != self._manager.model:
-                    self._manager.clear(model=identity)
-                self._stamp = now
+            self._runner.look()
             yield interrupts
 
-    def _admit(self, requests: list[Request], interrupts: Interrupts) -> Call:
+    def _catch_up(self, interrupts: Interrupts, *, refresh: bool = False) -> None:
+        """Follow what the model's owner has done since the last turn. This comes before any step."""
+        self._loop.check_adapters()
+        self._watch.check(interrupts, refresh=refresh)
+        if self._watch.identity is not self._identity:
+            self._adopt(self._watch.identity)
+
+    def _adopt(self, identity: Identity) -> None:
+        old = self._identity
+        self._runner.vision.forget()
+        if identity != old:
+            if self._caches:
+                self._rename(identity)
+            self._loop.restart()
+        if self._has_store and identity.local and not old.local:
+            _logger.warning("the model has hooks or other code of its owner's, so the store is not used for it")
+        self._identity = identity
+
+    def _rename(self, identity: Identity) -> None:
+        manager, tiers = self._manager, self._tiers
+        if manager.model != identity.shared:  # Under the same name, `clear` would empty the store.
+            manager.clear(model=identity.shared)
+        if tiers is not None:
+            tiers.resume_store() if identity.local is None else tiers.pause_store()
+        if identity.local is not None:
+            manager.clear(model=identity.local)
+
+    def _check(self, caller: Caller, requests: list[Request], interrupts: Interrupts, first: int = 0) -> list[Task]:
         runner, encoder = self._runner, self._encoder
-        invalidated = self._manager.stats().invalidated_blocks
-        if invalidated != self._invalidated or not self._caches:  # So that `clear` and `invalidate` cover images too.
-            self._invalidated = invalidated
+        if not self._caches:
             runner.vision.forget()
         if requests:
             warn_of_ignored_settings(runner.model, stacklevel=3)
-        adapters, tasks = {}, []
-        for index, request in enumerate(requests):
+        tasks = []
+        for index, request in enumerate(requests, first):
             with check.blaming(index):
-                name = request.adapter
-                if name is not None and name not in adapters:
-                    adapters[name] = runner.adapters.current(name, runner.survey)
+                adapter = None if request.adapter is None else runner.adapters.current(request.adapter, runner.survey)
                 with interrupts.allowed():
-                    encoded = encoder.encode(request, None if name is None else adapters[name])
+                    encoded = encoder.encode(request, adapter)
                 self._manager.open(encoded.prompt).close()  # Raises if it can never fit.
-                tasks.append(Task(index, request, encoded, runner.model, encoder.tokenizer, self._max_length))
-        return Call(tasks, adapters)
+                tasks.append(Task(caller, index, request, encoded, runner.model, encoder.tokenizer, self._max_length))
+        return tasks
 
-    def _deltas(self, call: Call) -> Generator[Delta, None, None]:
-        runner, started = self._runner, False
+    def _advance(self, caller: Caller, interrupts: Interrupts) -> tuple[list[Delta], bool]:
+        """Run steps until `caller` has news or another thread wants a turn. Returns its deltas, and if they end it."""
+        self._loop.check_adapters()
+        if not caller.has_news:
+            self._catch_up(interrupts)
+            while caller.unfinished and not caller.has_news:
+                self._loop.step(interrupts)
+                if self._turns.is_wanted:
+                    break
+        return caller.take(), not caller.unfinished
+
+    def _deltas(self, caller: Caller, tasks: list[Task]) -> Generator[Delta, None, None]:
+        is_over = False
         try:
-            while call.queues or not started:
+            while not is_over:
                 with self._turn() as interrupts:
-                    if not started:
-                        started = True
-                        self._loop.start(call)
-                    # The caller's code has run since the last step. New weights must not write under the old version.
-                    for name, adapter in call.adapters.items():
-                        if name in call.queues and not runner.adapters.is_current(adapter, runner.survey):
-                            raise StateError(f"adapter {name!r} changed during the stream: send the requests again")
-                    deltas = [job.delta() for job in self._loop.advance(call, interrupts)]
+                    self._loop.add(tasks)
+                    tasks = []
+                    deltas, is_over = self._advance(caller, interrupts)
                 yield from deltas
         finally:
-            self._turns.soon(lambda: self._loop.drop(call))
+            self._leave(caller)
+
+    def _leave(self, caller: Caller) -> None:
+        if caller.unfinished:
+            self._turns.soon(lambda: self._loop.cancel(caller.unfinished.values()))
+
+
+class _Manager(BlockManager):
+    """Makes `invalidate` and `clear` cover the pixels and embeddings that are remembered of images."""
+
+    vision: Vision
+
+    def invalidate(
+        self, *, adapter: str | int | None = None, salt: str | bytes | None = None, media: bytes | str | None = None
+    ) -> None:
+        super().invalidate(adapter=adapter, salt=salt, media=media)
+        self.vision.forget()
+
+    def clear(self, *, model: str | None = None) -> None:
+        super().clear(model=model)
+        self.vision.forget()
 
 
 def _listed(requests: Iterable[Request]) -> list[Request]:

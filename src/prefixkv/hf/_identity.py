@@ -1,4 +1,4 @@
-"""Names a base model by its weights and config, so that KV is never shared between two that differ."""
+"""Names a base model by its weights, config and structure, so that KV is never shared between two that differ."""
 
 from __future__ import annotations
 
@@ -13,27 +13,30 @@ import xxhash
 from torch import Tensor, nn
 
 from prefixkv import digest
+from prefixkv.hf._structure import describe_config
 from prefixkv.hf._survey import Survey
 
-# Where and when a model was saved does not change its KV. The weights carry the dtype.
-_INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "architectures", "dtype", "use_cache"}
 _SAMPLED = 64
 _SEED = secrets.randbits(64)  # So that nobody can craft weights with another load's checksum.
 
 
-def identify(model: Any, survey: Survey) -> str:
-    """`model_type@sha256`, equal in every process that loads the same model. It reads all the weights."""
+def identify(model: Any, survey: Survey, changes: dict[str, Any]) -> str:
+    """`model_type@sha256`, equal in every process that has the same model and `Structure.changes`.
+
+    It reads all the weights. Stored entries depend on the name of an unchanged model, so that must stay as it is.
+    """
     named = {f"{path}.{name}": value for path, module in survey.base for name, value in _own_state(module).items()}
     distinct = {id(value): value for value in named.values()}  # Tied weights are read once.
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         digests = dict(zip(distinct, threads.map(digest, distinct.values())))
-    config = json.dumps(_essential(model.config.to_dict()), sort_keys=True, default=str)
+    config = json.dumps(describe_config(model.config), sort_keys=True, default=str)
     weights = {name: digests[id(value)] for name, value in named.items()}
-    return f"{model.config.model_type}@{digest(type(model).__name__, config, weights).hex()}"
+    fields = [type(model).__name__, config, weights, *([changes] if changes else [])]
+    return f"{model.config.model_type}@{digest(*fields).hex()}"
 
 
 def stamp(survey: Survey) -> object:
-    """Cheap, and changed by whatever torch records, and by any write to the whole of a weight.
+    """Cheap, and changed by whatever torch records, and by any write to the whole of a weight or buffer.
 
     Fused optimizers, PEFT's merges, and writes through `.data` or in inference mode leave no record. So it also reads
     a few values from the middle of each weight.
@@ -41,11 +44,14 @@ def stamp(survey: Survey) -> object:
     marks, samples = [], []
     with torch.no_grad():
         for _, module in survey.base:
-            for weight in module._parameters.values():
+            for weight in (
+                *module._parameters.values(),
+                *(_lasting_buffers(module).values() if module._buffers else ()),
+            ):
                 if weight is None:
                     continue
                 marks.append((weight.data_ptr(), 0 if weight.is_inference() else weight._version))
-                if type(weight) is nn.Parameter and weight.is_contiguous():  # A subclass may pack its values.
+                if type(weight) in (nn.Parameter, Tensor) and weight.is_contiguous():  # A subclass may pack its values.
                     size = weight.numel()
                     count = min(size, _SAMPLED)
                     samples.append(weight.as_strided((count,), (1,), weight.storage_offset() + (size - count) // 2))
@@ -66,16 +72,13 @@ def _own_state(module: Any) -> dict[str, Any]:
     state: dict[str, Any] = {}
     module._save_to_state_dict(state, "", True)  # Quantized layers add their scales here.
     # Unsaved buffers count too: `to(bfloat16)` rounds RoPE's frequencies, and loading in bfloat16 does not.
-    # Length-dependent RoPE rewrites its working copy of them, so that one is left out.
-    rewrites = any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope"))
-    for name, buffer in module._buffers.items():
-        original = name.replace("inv_freq", "original_inv_freq")
-        if not (rewrites and original != name and original in module._buffers):
-            state[name] = buffer
-    return state
+    return state | _lasting_buffers(module)
 
 
-def _essential(config: Any) -> Any:
-    if not isinstance(config, dict):
-        return config
-    return {str(key): _essential(value) for key, value in config.items() if key not in _INCIDENTAL}
+def _lasting_buffers(module: Any) -> dict[str, Any]:
+    """Length-dependent RoPE rewrites its working copy of the frequencies, so that one is left out."""
+    buffers: dict[str, Any] = module._buffers
+    if not any(kind in str(vars(module).get("rope_type")) for kind in ("dynamic", "longrope")):
+        return buffers
+    working = {name.replace("original_inv_freq", "inv_freq") for name in buffers if "original_inv_freq" in name}
+    return {name: buffer for name, buffer in buffers.items() if name not in working}

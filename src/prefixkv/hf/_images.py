@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -31,11 +32,10 @@ def read_image(source: Any, name: str) -> Image.Image:
     if isinstance(source, str) and source.startswith(("http://", "https://", "data:")):
         raise InvalidValueError(f"{name} is a URL, and the engine fetches nothing: pass the image or a path to it")
     try:
-        if isinstance(source, Image.Image):
-            image = source.copy()
-        else:
-            with Image.open(os.path.expanduser(source)) as file:
-                image = ImageOps.exif_transpose(file)  # Cameras store photographs on their side.
+        with (
+            nullcontext(source) if isinstance(source, Image.Image) else Image.open(os.path.expanduser(source)) as given
+        ):
+            image = ImageOps.exif_transpose(given)  # A copy, and upright: cameras store photographs on their side.
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:  # PIL raises all of these.
         raise InvalidValueError(f"{name} cannot be read: {error}") from error
     if 0 in image.size:

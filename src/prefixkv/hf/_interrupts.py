@@ -43,6 +43,11 @@ class Interrupts:
         finally:
             self._allowed = False
 
+    def deliver(self) -> None:
+        """Let a Ctrl-C that was held back through."""
+        with self.allowed():
+            pass
+
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self._pending = not self._allowed
         if self._allowed and self._handler is not None:

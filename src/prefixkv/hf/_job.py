@@ -1,13 +1,15 @@
-"""A request while it runs, and each of its samples."""
+"""A request while it runs, each of its samples, and whoever waits for it."""
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from prefixkv import Sequence
+from prefixkv.hf import _checks as check
 from prefixkv.hf._encoding import Encoded
 from prefixkv.hf._request import Request
 from prefixkv.hf._result import Delta, FinishReason, Result, Sample
@@ -15,14 +17,74 @@ from prefixkv.hf._sampling import Sampler
 from prefixkv.hf._support import end_tokens
 from prefixkv.hf._text import Text
 
+# Others' calls advance a stream too. With a little slack, threads that read theirs in turn stay in one batch.
+_MAX_UNREAD_STEPS = 4
+
+
+class Caller:
+    """Whoever waits for some tasks: one `generate`, one `stream`, or the user of `submit` and `step`."""
+
+    def __init__(self, *, wants_deltas: bool, can_pause: bool = False) -> None:
+        self.unfinished: dict[int, Task] = {}  # By index.
+        self._wants_deltas, self._can_pause = wants_deltas, can_pause
+        self._deltas: list[Delta] = []
+        self._errors: deque[tuple[int, Exception]] = deque()
+        self._unread_steps = 0
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._deltas or self._errors)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._can_pause and self._unread_steps >= _MAX_UNREAD_STEPS
+
+    def count_unheard(self) -> int:
+        """The tasks whose end it has yet to take."""
+        unread = {*(delta.request for delta in self._deltas), *(index for index, _ in self._errors)}
+        return len(self.unfinished) + len(unread.difference(self.unfinished))
+
+    def report(self, job: Job) -> None:
+        if self._wants_deltas:
+            self._deltas.append(job.delta())
+
+    def count_step(self) -> None:
+        self._unread_steps += self.has_news
+
+    def fail(self, task: Task, error: Exception) -> None:
+        self.discard(task.index)
+        self._errors.append((task.index, error))
+
+    def discard(self, index: int) -> None:
+        """Forget the news of one task."""
+        self._deltas = [delta for delta in self._deltas if delta.request != index]
+        self._errors = deque(failure for failure in self._errors if failure[0] != index)
+
+    def take(self) -> list[Delta]:
+        """The deltas since the last call. If a task has failed, raise its error instead, once."""
+        if self._errors:
+            index, error = self._errors.popleft()
+            with check.blaming(index):
+                raise error
+        deltas, self._deltas, self._unread_steps = self._deltas, [], 0
+        return deltas
+
 
 class Task:
     """A checked request, with the model's defaults filled in."""
 
     def __init__(
-        self, index: int, request: Request, encoded: Encoded, model: Any, tokenizer: Any, max_length: int
+        self,
+        caller: Caller,
+        index: int,
+        request: Request,
+        encoded: Encoded,
+        model: Any,
+        tokenizer: Any,
+        max_length: int,
     ) -> None:
-        self.index, self.request, self.encoded = index, request, encoded
+        self.caller, self.index, self.request, self.encoded = caller, index, request, encoded
+        self.queued: dict[Job, None] = {}  # Those of its jobs that have a sequence.
         self.num_cached = 0
         self.stop_tokens = {*request.stop_token_ids, *(() if request.ignore_eos else end_tokens(model, tokenizer))}
         # The last token is sampled but never computed, so it needs no position.

@@ -1,139 +1,165 @@
-"""Continuous batching: plans steps, verifies drafts, forks samples, and preempts when the pool is full."""
+"""Continuous batching over one queue: plans steps, verifies drafts and forks samples."""
 
 from __future__ import annotations
 
 import warnings
+from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from torch import Tensor
 
 from prefixkv import Adapter, BlockManager, CapacityError, Sequence, StateError, Step
 from prefixkv.hf._interrupts import Interrupts
-from prefixkv.hf._job import Job, Task
-from prefixkv.hf._runner import Runner
+from prefixkv.hf._job import Caller, Job, Task
+from prefixkv.hf._runner import BadInputError, Runner
 from prefixkv.hf._speculation import propose
 from prefixkv.pool import KVPool
 
 if TYPE_CHECKING:
     from prefixkv.tiers import Tiers
 
-_MAX_SEQUENCES = 256  # In one step. It bounds the logits, and the cost of planning with a long queue.
-
-
-class Call:
-    """The unfinished jobs of one `generate` or `stream`, oldest first, in a queue per adapter.
-
-    PEFT applies one adapter to a row and a step is one row, so the queues take turns.
-    """
-
-    def __init__(self, tasks: list[Task], adapters: dict[str, Adapter]) -> None:
-        self.tasks, self.adapters = tasks, adapters
-        self.queues: dict[str | None, list[Job]] = {}
+_MAX_SEQUENCES = 256  # In one step. It bounds the logits.
 
 
 class Loop:
-    """The caller holds interrupts back around every method, and calls `drop` whatever happens."""
+    """The engine holds interrupts back around every method."""
 
     def __init__(
         self, manager: BlockManager, pool: KVPool, tiers: Tiers | None, runner: Runner, budget: int, max_drafts: int
     ) -> None:
         self._manager, self._pool, self._tiers, self._runner = manager, pool, tiers, runner
         self._budget, self._max_drafts = budget, max_drafts
-        self._open: dict[Call, list[Sequence]] = {}  # More than one only while streams are paused.
+        self._queue: dict[Sequence, Job] = {}  # Running or waiting, in order of arrival.
+        self._callers: dict[Caller, None] = {}  # Those with unfinished tasks.
+        self._adapters: Counter[Adapter | None] = Counter()  # Of the unfinished tasks.
 
-    def start(self, call: Call) -> None:
-        sequences = self._open[call] = []
-        for task in call.tasks:
-            job = task.jobs[0]
-            job.sequence = self._manager.open(task.encoded.prompt)
-            sequences.append(job.sequence)
-            call.queues.setdefault(task.request.adapter, []).append(job)
+    def add(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            self._enqueue(task.jobs[0], self._manager.open(task.encoded.prompt))
+            task.caller.unfinished[task.index] = task
+            self._callers[task.caller] = None
+            self._adapters[task.encoded.prompt.adapter] += 1
 
-    def drop(self, call: Call) -> None:
-        if call not in self._open:
-            return
-        for sequence in self._open.pop(call):
-            sequence.close()
-        # Free them now: Python would swallow a Ctrl-C that came during their finalizers at some later collection.
-        for task in call.tasks:
-            for job in task.jobs:
-                vars(job).pop("sequence", None)
-        while self._tiers is not None and self._tiers.pump(wait=True):
-            pass  # Until the copies out of the pool end, they hold blocks.
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        for task in list(tasks):
+            self._remove(task)
+        self._settle()
 
-    def drop_all(self) -> None:
-        for call in list(self._open):
-            self.drop(call)
+    def cancel_all(self) -> None:
+        self.cancel(self._tasks())
 
-    def advance(self, call: Call, interrupts: Interrupts) -> list[Job]:
-        """Run steps until some jobs have news, and return those."""
-        while call.queues:
-            news: list[Job] = []
-            ran = waiting = False
-            for adapter, queue in list(call.queues.items()):
-                step = self._step(call, queue, news, interrupts)
-                ran |= step is None or bool(step.sequences)
-                waiting |= step is not None and bool(step.waiting)
-                if not queue:
-                    del call.queues[adapter]
-            if self._tiers is not None and self._tiers.pump():
-                ran = True
-            if news:
-                return news
-            if not ran:
-                with interrupts.allowed():
-                    pass  # No forward pass has given Ctrl-C its chance.
-                self._unblock(call, waiting)
-        return []
+    def restart(self) -> None:
+        """The model has changed, so what the running sequences have computed must be computed again."""
+        for sequence in self._queue:
+            if sequence.num_blocks:
+                sequence.preempt()
 
-    def _step(self, call: Call, queue: list[Job], news: list[Job], interrupts: Interrupts) -> Step | None:
-        """Returns `None` if a sequence had outgrown the pool, and was dealt with instead."""
-        jobs = {job.sequence: job for job in queue[:_MAX_SEQUENCES]}
+    def check_adapters(self) -> None:
+        """Fail the tasks whose adapter has changed: new weights must not write under the old version."""
+        for adapter in list(self._adapters):
+            if adapter is not None and not self._runner.adapters.is_current(adapter, self._runner.survey):
+                for task in self._tasks():
+                    if task.encoded.prompt.adapter == adapter:
+                        self._fail(task, StateError(f"adapter {adapter.name!r} changed while in use: send it again"))
+        self._settle()
+
+    def step(self, interrupts: Interrupts) -> None:
+        """Run one step, after waiting for the tiers if it must, or end a request that cannot go on."""
+        while self._queue:
+            try:
+                step = self._plan()
+            except CapacityError as error:
+                self._outgrown(self._queue[error.sequence])
+                break
+            if step.sequences:
+                self._run(step, interrupts)
+            num_transfers = 0 if self._tiers is None else self._tiers.pump(wait=not step.sequences)
+            if step.sequences:
+                break
+            interrupts.deliver()  # No forward pass has given Ctrl-C its chance.
+            if not num_transfers and not step.preempted:
+                if step.waiting:
+                    raise StateError("a request waits for a step that is open on engine.manager: commit or abort it")
+                raise CapacityError("sequences opened directly on engine.manager hold the blocks that a request needs")
+        self._settle()
+
+    def _plan(self) -> Step:
+        """Paused streams go last, where they are the first to be preempted."""
+        sequences = list(self._queue)
+        num_active = len(sequences)
+        if any(caller.is_paused for caller in self._callers):
+            sequences.sort(key=lambda sequence: self._queue[sequence].task.caller.is_paused)
+            num_active = sum(not job.task.caller.is_paused for job in self._queue.values())
+        num_active = min(num_active, _MAX_SEQUENCES)
+        counts = [self._budget] * num_active + [0] * (len(sequences) - num_active)
+        return self._manager.plan(sequences, max_tokens=self._budget, counts=counts, preempt=True)
+
+    def _run(self, step: Step, interrupts: Interrupts) -> None:
+        jobs = [self._queue[sequence] for sequence in step.sequences]
         try:
-            step = self._manager.plan(jobs, max_tokens=self._budget)
-        except CapacityError as error:
-            news += self._outgrown(jobs[error.sequence])
-            queue[:] = [job for job in queue if not job.finish_reason]
-            return None
-        with step:
-            if not step.sequences:
-                return step
-            ready = [jobs[sequence] for sequence in step.ready]
-            rows: list[int] = []
-            for job, last in zip(ready, step.logit_rows.tolist()):
-                rows += range(last - len(job.drafts), last + 1)
-            inputs = [jobs[sequence].task.encoded for sequence in step.sequences]
-            logits = self._runner.forward(self._pool, step, inputs, rows, interrupts)
-            likeliest, row = logits.argmax(-1).tolist(), 0
-            for job in ready:
-                num_drafts = len(job.drafts)
-                for sample in [job] if job.tokens else job.task.jobs:
-                    sample.accept(logits, likeliest, row)
-                if num_drafts:  # Inside the step, so that rejected drafts are never published.
-                    job.sequence.truncate(job.length - 1)
-                row += num_drafts + 1
-        for job in ready:
-            samples = [job]
-            if job.index == 0 and len(job.tokens) == 1:
-                samples = self._fork(call, queue, job)
-            for sample in samples:
-                self._extend(sample)
-            news += samples
-        queue[:] = [job for job in queue if not job.finish_reason]
-        return step
+            with step:
+                outputs = self._forward(step, jobs, interrupts)
+                # Inside the step, so that rejected drafts are never published.
+                for job in jobs:
+                    if job in outputs and job in job.task.queued:
+                        self._sample(job, *outputs[job])
+        except BadInputError as error:
+            self._fail(next(job.task for job in jobs if job.task.encoded is error.encoded), error.cause)
+        for caller in self._callers:
+            caller.count_step()
 
-    def _fork(self, call: Call, queue: list[Job], first: Job) -> list[Job]:
-        """The prompt is computed: give the task's other samples their sequences."""
-        first.task.num_cached = first.sequence.num_cached
-        if others := first.task.jobs[1:]:
-            for job in others:
-                job.sequence = first.sequence.fork()
-                self._open[call].append(job.sequence)
-            place = queue.index(first) + 1
-            queue[place:place] = others
-        return first.task.jobs
+    def _forward(self, step: Step, jobs: list[Job], interrupts: Interrupts) -> dict[Job, tuple[Tensor, list[int], int]]:
+        """For each ready job: some logits, their likeliest tokens, and its first row in them.
+
+        PEFT applies one adapter to a forward pass, so a step takes a pass for each of its adapters.
+        """
+        places: dict[Adapter | None, list[int]] = {}
+        for place, job in enumerate(jobs):
+            places.setdefault(job.task.encoded.prompt.adapter, []).append(place)
+        layouts = [step.layout] if len(places) == 1 else step.layout.split(places.values())
+        outputs, ready = {}, set(step.ready)
+        for layout, part in zip(layouts, ([jobs[place] for place in each] for each in places.values())):
+            rows: list[int] = []
+            first_rows = {}
+            for job, last in zip((job for job in part if job.sequence in ready), layout.logit_rows.tolist()):
+                first_rows[job] = len(rows)
+                rows += range(last - len(job.drafts), last + 1)
+            logits = self._runner.forward(self._pool, layout, [job.task.encoded for job in part], rows, interrupts)
+            likeliest = logits.argmax(-1).tolist()
+            outputs.update({job: (logits, likeliest, row) for job, row in first_rows.items()})
+        return outputs
+
+    def _sample(self, job: Job, logits: Tensor, likeliest: list[int], row: int) -> None:
+        task, had_drafts, is_first = job.task, bool(job.drafts), not job.tokens
+        samples = task.jobs if is_first else [job]
+        if is_first:
+            task.num_cached = job.sequence.num_cached
+        try:
+            for sample in samples:
+                sample.accept(logits, likeliest, row)
+                task.caller.report(sample)
+        except Exception as error:  # Whatever it is, the other requests must not pay for it.
+            self._fail(task, error)
+            return
+        if had_drafts:
+            job.sequence.truncate(job.length - 1)
+        if len(samples) > 1:
+            self._fork(job, samples[1:])
+        for sample in samples:
+            self._extend(sample)
+
+    def _fork(self, first: Job, others: list[Job]) -> None:
+        """The prompt is computed: give the task's other samples their sequences, right behind the first."""
+        sequences = list(self._queue)
+        for job in others:
+            self._enqueue(job, first.sequence.fork())
+        for sequence in sequences[sequences.index(first.sequence) + 1 :]:
+            self._queue[sequence] = self._queue.pop(sequence)
 
     def _extend(self, job: Job) -> None:
         if job.finish_reason:
-            job.sequence.close()
+            self._finish(job)
             return
         job.sequence.append(job.tokens[-1])
         if self._max_drafts and job.may_draft:
@@ -142,31 +168,52 @@ class Loop:
             if job.drafts:
                 job.sequence.append(job.drafts, draft=True)
 
-    def _outgrown(self, job: Job) -> list[Job]:
+    def _outgrown(self, job: Job) -> None:
         if job.drafts:  # It may still fit without them.
             job.sequence.truncate(job.length)
             job.drafts, job.may_draft = [], False
-            return []
-        job.sequence.close()
-        ended = [job] if job.tokens else job.task.jobs
-        for sample in ended:
+            return
+        for sample in [job] if job.tokens else job.task.jobs:
             sample.finish("capacity")
+            job.task.caller.report(sample)
+        self._finish(job)
         warnings.warn(
             f"request {job.task.index} was cut short at {job.length} tokens, which fill the pool: raise num_blocks",
             RuntimeWarning,
             stacklevel=2,
         )
-        return ended
 
-    def _unblock(self, call: Call, waiting: bool) -> None:
-        """Nothing could run. Wait for a tier, or take the blocks of a paused stream or else of the newest job."""
-        if self._tiers is not None and (self._tiers.pump(wait=True) or waiting):  # Saves hold blocks too.
-            return
-        if waiting:
-            raise StateError("a request waits for a step that is open on engine.manager: commit or abort it")
-        own = sorted((job for queue in call.queues.values() for job in queue), key=lambda job: job.task.index)
-        paused = [sequence for other, sequences in self._open.items() if other is not call for sequence in sequences]
-        victim = next((s for s in reversed([job.sequence for job in own] + paused) if s.num_blocks), None)
-        if victim is None:
-            raise CapacityError("sequences opened directly on engine.manager hold the blocks that a request needs")
-        victim.preempt()
+    def _enqueue(self, job: Job, sequence: Sequence) -> None:
+        job.sequence, self._queue[sequence] = sequence, job
+        job.task.queued[job] = None
+
+    def _dequeue(self, job: Job) -> None:
+        del job.task.queued[job]
+        job.sequence.close()
+        # Free it now: Python would swallow a Ctrl-C that came during its finalizer at some later collection.
+        del self._queue[job.sequence], job.sequence
+
+    def _finish(self, job: Job) -> None:
+        self._dequeue(job)
+        if not job.task.queued:
+            self._remove(job.task)
+
+    def _fail(self, task: Task, error: Exception) -> None:
+        self._remove(task)
+        task.caller.fail(task, error)
+
+    def _remove(self, task: Task) -> None:
+        for job in list(task.queued):
+            self._dequeue(job)
+        del task.caller.unfinished[task.index]
+        if not task.caller.unfinished:
+            del self._callers[task.caller]
+        self._adapters -= Counter([task.encoded.prompt.adapter])
+
+    def _tasks(self) -> list[Task]:
+        return [task for caller in self._callers for task in caller.unfinished.values()]
+
+    def _settle(self) -> None:
+        """Copies out of the pool hold blocks until they end, and an idle engine must hold none."""
+        while not self._queue and self._tiers is not None and self._tiers.pump(wait=True):
+            pass

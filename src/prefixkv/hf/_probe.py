@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from prefixkv.errors import PrefixKVError
 from prefixkv.hf._attention import PAGED, dispatch, routed
 from prefixkv.hf._support import refuse
+from prefixkv.pool import KVPool
 
 _PROBE = "prefixkv_probe"
 _TOKENS = 6
@@ -32,6 +33,18 @@ class Shape:
     v_head_dim: int
     dtype: torch.dtype
     windows: tuple[int | None, ...]
+
+    def new_pool(self, **options: Any) -> KVPool:
+        return KVPool(
+            num_layers=len(self.windows),
+            num_query_heads=self.query_heads,
+            num_kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            v_head_dim=self.v_head_dim,
+            layer_windows=self.windows,
+            dtype=self.dtype,
+            **options,
+        )
 
 
 @dataclass(frozen=True)
@@ -62,9 +75,7 @@ AttentionMaskInterface.register(_PROBE, _describe_mask)
 
 def probe(model: Any, configs: list[Any]) -> Shape:
     """Raises `InvalidValueError` with the reason if the model cannot be run. The caller has put it in eval mode."""
-    vocab_size = model.config.get_text_config(decoder=True).vocab_size
-    positions = torch.arange(_TOKENS, device=model.device)
-    tokens = (positions + vocab_size // 2) % vocab_size
+    tokens, positions = sample_tokens(model, _TOKENS), torch.arange(_TOKENS, device=model.device)
     calls, logits = _trace(model, configs, _PROBE, tokens, positions)
     if not calls:
         refuse(model, "none of its layers calls transformers' AttentionInterface")
@@ -83,6 +94,12 @@ def probe(model: Any, configs: list[Any]) -> Shape:
     if any((a.float() - b.flip(-2).float()).norm() > tolerance * a.float().norm() for a, b in pairs):
         refuse(model, "it ignores position_ids, or mixes tokens outside attention, so requests cannot share a batch")
     return Shape(*sizes.pop(), windows)
+
+
+def sample_tokens(model: Any, count: int) -> Tensor:
+    """From the middle of the vocabulary, away from the special tokens at its ends."""
+    vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
+    return (torch.arange(count, device=model.device) + vocab_size // 2) % vocab_size
 
 
 def _trace(model: Any, configs: list[Any], name: str, tokens: Tensor, positions: Tensor) -> tuple[list[_Call], Tensor]:

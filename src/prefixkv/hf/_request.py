@@ -51,6 +51,9 @@ class Request:
     """Tokens that end a sample, besides the model's end-of-sequence tokens."""
     ignore_eos: bool = False
     """Go on past the model's end-of-sequence tokens."""
+    continue_final_message: bool | None = None
+    """For a chat that ends with an assistant message: go on from it, or close it and start another. `None` does the
+    second, with a `RuntimeWarning`."""
 
     def __post_init__(self) -> None:
         if self.adapter is not None:
@@ -58,6 +61,8 @@ class Request:
         if self.salt is not None:
             check.instance("salt", self.salt, str, bytes)
         check.instance("ignore_eos", self.ignore_eos, bool)
+        if self.continue_final_message is not None:
+            check.instance("continue_final_message", self.continue_final_message, bool)
         checked: dict[str, Any] = {
             "images": _listed("images", self.images),
             "max_new_tokens": check.integer("max_new_tokens", self.max_new_tokens, 1, 2**63),

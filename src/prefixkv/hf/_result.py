@@ -53,7 +53,7 @@ class Delta:
     """What one step added to one sample. A sample's deltas join to the tokens and text that `generate` gives."""
 
     request: int
-    """The request's place in the list given to `Engine.stream`."""
+    """The id that `Engine.submit` gave, or the request's place in the list given to `Engine.stream`."""
     sample: int
     """Which of its `n` samples."""
     token_ids: list[int]

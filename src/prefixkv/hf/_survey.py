@@ -46,7 +46,7 @@ class Survey:
 
 @contextmanager
 def overriding(modules: Iterable[Any], **values: Any) -> Iterator[None]:
-    """Set plain attributes of modules, and put back exactly what was there.
+    """Set plain attributes of modules or configs, and put back exactly what was there.
 
     `eval()` and PEFT's `set_adapter` cannot be undone exactly (the second resets `requires_grad`), and are too slow
     for every step.

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from prefixkv import Media
+
 Pixels = dict[str, Tensor]
 """One tile, as the keyword arguments of `get_image_features`."""
 
@@ -26,7 +28,7 @@ class Tower(ABC):
     def length(self, tile: Pixels) -> int:
         """The number of placeholders that the tile fills."""
 
-    def positions(self, tokens: NDArray[np.int32], grids: list[Tensor]) -> NDArray[np.int64] | None:
+    def positions(self, tokens: NDArray[np.int32], spans: list[Media], grids: list[Tensor]) -> NDArray[np.int64] | None:
         """The prompt's RoPE positions, `[3, len(tokens)]`, if they are not its KV positions."""
         return None
 
@@ -62,9 +64,11 @@ class _Qwen2VL(Tower):
     def length(self, tile: Pixels) -> int:
         return int(tile["image_grid_thw"].prod() // self._model.config.vision_config.spatial_merge_size**2)
 
-    def positions(self, tokens: NDArray[np.int32], grids: list[Tensor]) -> NDArray[np.int64]:
+    def positions(self, tokens: NDArray[np.int32], spans: list[Media], grids: list[Tensor]) -> NDArray[np.int64]:
         ids = torch.tensor(tokens, dtype=torch.int64, device="cpu")[None]
-        kinds = (ids == self._model.config.image_token_id).int()
+        kinds = torch.zeros_like(ids, dtype=torch.int32)
+        for span in spans:
+            kinds[0, span.start : span.start + span.length] = 1
         index, _ = self._model.model.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=torch.cat(grids))
         return np.asarray(index[:, 0], np.int64)
 

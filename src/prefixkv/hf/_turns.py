@@ -10,12 +10,20 @@ from contextlib import contextmanager
 from prefixkv.errors import StateError
 from prefixkv.hf._interrupts import Interrupts
 
+_POLL_SECONDS = 0.1
+
 
 class Turns:
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._turnstile = threading.Lock()  # Held by the next in line, so that the last holder cannot cut in.
         self._holder: int | None = None
         self._chores: deque[Callable[[], None]] = deque()
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether the holder should end its turn soon, because others wait."""
+        return self._turnstile.locked() or bool(self._chores)
 
     @contextmanager
     def take(self) -> Iterator[Interrupts]:
@@ -23,12 +31,19 @@ class Turns:
         if self._holder == threading.get_ident():
             raise StateError("the engine was called from inside its own step, as by a forward hook")
         try:
-            with self._lock, Interrupts() as interrupts:
+            with Interrupts() as interrupts:
+                _acquire(self._turnstile, interrupts)
+                try:
+                    _acquire(self._lock, interrupts)
+                finally:
+                    self._turnstile.release()
                 self._holder = threading.get_ident()
                 try:
+                    self._empty_chores()
                     yield interrupts
                 finally:
                     self._holder = None
+                    self._lock.release()
         finally:
             self._do_chores()
 
@@ -46,7 +61,15 @@ class Turns:
                 if not self._lock.acquire(blocking=False):
                     return
                 try:
-                    while self._chores:
-                        self._chores.popleft()()
+                    self._empty_chores()
                 finally:
                     self._lock.release()
+
+    def _empty_chores(self) -> None:
+        while self._chores:
+            self._chores.popleft()()
+
+
+def _acquire(lock: threading.Lock, interrupts: Interrupts) -> None:
+    while not lock.acquire(timeout=_POLL_SECONDS):
+        interrupts.deliver()

@@ -49,6 +49,7 @@ class Dispatcher:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._fetches: deque[Fetch] = deque()  # In the order of their deadlines.
         self._takes_only_spills = False
+        self._uses_store = True  # Drops reach it in any case.
         self.results: SimpleQueue[tuple[int, list[bool]]] = SimpleQueue()
         self.reader = None if store is None else Reader(store, device.block_bytes, timeout, tally, self._deliver)
         self.writer = None if store is None else Writer(store, device.block_bytes, queue_bytes, timeout, tally)
@@ -78,6 +79,10 @@ class Dispatcher:
         reached = threading.Event()
         self._inbox.put(reached.set)
         reached.wait()
+
+    def use_store(self, uses_store: bool) -> None:
+        """It applies to the transfers that are submitted from now on."""
+        self._inbox.put(partial(setattr, self, "_uses_store", uses_store))
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -160,7 +165,7 @@ class Dispatcher:
 
     def _copy_to_store(self, transfer: Transfer, places: list[int], may_read: bool) -> None:
         """Queue writes of the blocks at `places`, and touches of the others."""
-        if self.writer is None:
+        if self.writer is None or not self._uses_store:
             return
         rows: dict[int, Row] = {}
         unread = []
@@ -194,7 +199,7 @@ class Dispatcher:
         for at, (key, tags) in enumerate(zip(transfer.keys, transfer.tags)):
             if (row := self._host.get(key)) is not None:
                 in_host[at] = row
-            elif self.writer is not None:
+            elif self.writer is not None and self._uses_store:
                 entry = Entry(stored_key(self._prefix, key), tags)
                 if (row := self.writer.peek(entry.key)) is not None:
                     in_queue[at] = row

@@ -81,6 +81,18 @@ class Tiers:
         self._settle()
         return self._worker.flush()
 
+    def pause_store(self) -> None:
+        """Stop saving to the store and loading from it, for KV that no other process could name. Host memory goes on.
+
+        Call it before giving the manager a `model` that means something only in this process. Until `resume_store`,
+        `invalidate` and `clear` also delete the stored entries of the `model` that the manager has now.
+        """
+        self._use_store(False)
+
+    def resume_store(self) -> None:
+        """Undo `pause_store`, once the manager's `model` names the weights again."""
+        self._use_store(True)
+
     def close(self) -> None:
         """Flush, and stop the threads. The manager goes on without tiers. Safe to call twice."""
         self._settle()
@@ -102,6 +114,11 @@ class Tiers:
         self._unsent += self._transfers.take()
         while self._unsent:
             self._worker.submit(self._unsent.popleft())
+
+    def _use_store(self, uses_store: bool) -> None:
+        self._hand_over()  # What has arisen so far is not affected.
+        self._worker._dispatcher.use_store(uses_store)
+        self._transfers._keep_dropping_stored(not uses_store)
 
     def _settle(self) -> None:
         while self.pump(wait=True):

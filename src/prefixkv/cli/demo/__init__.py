@@ -19,6 +19,7 @@ _SCENES = {
     "adapters": "two LoRA adapters in turn, and one changed under its old name",
     "windows": "reuse and memory with sliding windows",
     "repeat": "the same request three times: the first hit is not the slowest",
+    "load": "requests that arrive over time, into a pool too small for them all",
 }
 
 

@@ -7,7 +7,7 @@ ask for a *spill*: a last chance to copy it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 import numpy as np
@@ -29,6 +29,7 @@ class Saver(Extension):
         self.on_spill: Callable[[], None] | None = None
         self.on_drop: Callable[[], None] | None = None
         self.needs_model = False  # Whether a store outlives the process.
+        self.stored_model: str | None = None  # While the store is paused, the model of the entries in it.
         self._has_spilled = False
 
     def save(self, state: SequenceState, column: int, entries: Ints) -> None:
@@ -73,7 +74,7 @@ class Saver(Extension):
             self.on_spill()
 
     def invalidated(self, names: list[tuple[str, str | bytes | int]]) -> None:
-        self._drop(tuple(tag(self._parts.model, kind, name) for kind, name in names), everywhere=True)
+        self._drop(names, everywhere=True)
 
     def check_model(self, model: str) -> None:
         if self.needs_model and not model:
@@ -81,13 +82,15 @@ class Saver(Extension):
 
     def cleared(self, renamed: bool) -> None:
         # Under a new identity the old entries cannot be hit, and other processes may still serve the old weights.
-        self._drop((tag(self._parts.model, "model", None),), everywhere=not renamed)
+        self._drop([("model", None)], everywhere=not renamed)
         self.forget_keys()
 
     def held(self) -> list[Ints]:
         return [as_ints(each.blocks) for each, _ in self._ledger.awaited.values() if each.kind == "save"]
 
-    def _drop(self, tags: tuple[bytes, ...], everywhere: bool) -> None:
+    def _drop(self, names: Sequence[tuple[str, str | bytes | int | None]], everywhere: bool) -> None:
+        models = [self._parts.model] if self.stored_model is None else [self._parts.model, self.stored_model]
+        tags = tuple(tag(model, kind, name) for model in models for kind, name in names)
         if self.names.departed:
             self.names.departed.clear()  # These were invalidated, not evicted.
         self._ledger.post("drop" if everywhere else "forget", [], [tags])

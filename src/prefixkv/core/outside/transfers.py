@@ -81,3 +81,7 @@ class Transfers:
         self.enable_spills(hand_over)
         self._saver.on_drop, self._saver.needs_model = hand_over, is_persistent
         self._fetcher.on_abandoned = on_abandoned
+
+    def _keep_dropping_stored(self, keeps: bool) -> None:
+        """For `Tiers`: whether drops go on covering the present model's entries after the model is renamed."""
+        self._saver.stored_model = self._parts.model if keeps else None

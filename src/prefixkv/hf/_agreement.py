@@ -1,0 +1,103 @@
+"""Tests on a few tokens that our prefill, hit and decode give the logits of the model's own cached decoding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from prefixkv import BlockManager, Layout, Prompt, Sequence
+from prefixkv.hf._attention import custom_attention, implemented_by
+from prefixkv.hf._probe import Shape, sample_tokens
+from prefixkv.hf._support import context_length, refuse
+from prefixkv.pool import KVPool, layer_groups
+
+Forward = Callable[[KVPool, Layout], Tensor]
+"""Runs a step, and gives the logits of its `logit_rows`."""
+
+_PROMPT, _DECODES, _BLOCK_SIZE, _ATTEMPTS = 7, 3, 4, 4
+_STAGES = ["a prefill", "a prefill in a batch", "a cache hit", *["decoding"] * _DECODES]
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.1}
+
+
+def check_agreement(model: Any, configs: list[Any], shape: Shape, forward: Forward) -> None:
+    """Raises `InvalidValueError` with the reason on a difference.
+
+    Rounding can send a token to another expert, or tip a sharp attention head. So a difference counts only if several
+    prompts show it and, below float32, only if every decoded token does.
+    """
+    tolerance = max(_TOLERANCES[model.dtype], _TOLERANCES[shape.dtype])
+    if torch.get_float32_matmul_precision() != "highest":
+        tolerance = _TOLERANCES[torch.bfloat16]
+    length = min(_PROMPT, context_length(model, shape.windows) - _DECODES)
+    for attempt, prompt in enumerate(sample_tokens(model, _ATTEMPTS * length).view(_ATTEMPTS, length)):
+        # Eager attention rounds its scores coarsely, and the faster kinds drop soft caps and sinks. Either will do.
+        with implemented_by(configs if attempt % 2 and not custom_attention(configs) else [], "eager"):
+            generated, theirs = _decode_on_its_own(model, prompt)
+        ours = torch.cat(list(_decode_on_a_pool(shape, prompt, generated[:-1], forward)))
+        # A row that the model itself gives as NaN has no error.
+        ours, theirs = (
+            ours.float().nan_to_num(0, 0, 0),
+            theirs[[0, 0, *range(_DECODES + 1)]].nan_to_num(torch.nan, 0, 0),
+        )
+        errors = (ours - theirs).norm(dim=1) / (theirs - theirs.mean(1, keepdim=True)).norm(dim=1).clamp(min=1e-6)
+        differs = (errors > tolerance).tolist()
+        if not (any(differs) if tolerance == _TOLERANCES[torch.float32] else all(differs[-_DECODES:])):
+            return
+    at = differs.index(True)
+    refuse(
+        model,
+        f"its logits for {_STAGES[at]} differ by {errors[at]:.1%} from those of its own cached decoding, so it uses "
+        "its positions or its KV cache in a way of its own",
+    )
+
+
+def _decode_on_its_own(model: Any, prompt: Tensor) -> tuple[list[int], Tensor]:
+    """The tokens and logits of `generate`, which gives some models other inputs than a bare forward pass gets."""
+    options = {"max_new_tokens": _DECODES + 1, "output_logits": True, "return_dict_in_generate": True}
+    with _attributes_restored(model):
+        model.generation_config = GenerationConfig(**options)  # type: ignore[no-untyped-call]
+        try:
+            output = type(model).generate(model, input_ids=prompt[None], attention_mask=torch.ones_like(prompt[None]))
+            return output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # It has no cached decoding of its own, so its forward pass is all that it defines.
+            tokens = sample_tokens(model, len(prompt) + _DECODES + 1)
+            logits = model(input_ids=tokens[None, :-1], use_cache=False, return_dict=True).logits
+            return tokens[len(prompt) :].tolist(), logits[0, len(prompt) - 1 :].float()
+
+
+def _decode_on_a_pool(shape: Shape, prompt: Tensor, generated: list[int], forward: Forward) -> Iterator[Tensor]:
+    """The logits of a prefill, of another beside a hit, and of decoding after that hit."""
+    num_blocks = 8 * len(layer_groups(shape.windows))
+    pool = shape.new_pool(block_size=_BLOCK_SIZE, num_blocks=num_blocks, device=prompt.device, backend="reference")
+    manager, tokens = BlockManager(num_blocks, _BLOCK_SIZE, windows=pool.windows), prompt.tolist()
+
+    def run(*sequences: Sequence) -> Tensor:
+        with manager.plan(sequences) as step:
+            return forward(pool, step.layout)
+
+    with manager.open(tokens) as first, manager.open(Prompt(tokens, salt="cold")) as cold, manager.open(tokens) as hit:
+        yield run(first)
+        yield run(cold, hit)
+        for token in generated:
+            hit.append(token)
+            yield run(hit)
+
+
+@contextmanager
+def _attributes_restored(model: Any) -> Iterator[None]:
+    """`generate` leaves notes on some models, such as the offsets of their positions."""
+    states = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for state, before in states:
+            for name in state.keys() - before.keys():
+                del state[name]
+            state.update(before)

@@ -1,0 +1,117 @@
+"""Checks chat messages, and renders them with a chat template."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from itertools import product
+from typing import Any
+
+from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.hf import _checks as check
+
+Message = Mapping[str, Any]
+
+# A marker that follows a `text` key is part of a list that the template has printed whole.
+_MARKER = re.compile(r"""(text['"]: ['"])?prefixkv(\d+)marker""")
+
+
+def inline_images(messages: Any) -> list[Any]:
+    """Check the messages, and return the images that they carry."""
+    images = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
+            raise InvalidValueError(f"message {index} needs a 'role' and a 'content', and is {check.describe(message)}")
+        content = message.get("content")
+        if not isinstance(content, str | list | tuple) and message["role"] in ("system", "user"):
+            raise InvalidTypeError(
+                f"message {index} needs text or a list as its 'content', not {check.describe(content)}"
+            )
+        for part in content if isinstance(content, list | tuple) else ():
+            # Templates drop the parts that they do not know, and the model would answer without them.
+            if not isinstance(part, Mapping) or part.get("type") not in ("text", "image"):
+                raise InvalidValueError(
+                    f"each part of message {index} needs the 'type' 'text' or 'image', unlike {check.describe(part)}"
+                )
+            if part["type"] == "text" and not isinstance(part.get("text"), str):
+                raise InvalidValueError(f"a text part of message {index} has no 'text': {check.describe(part)}")
+            if part["type"] == "image":
+                images += [part[key] for key in ("image", "path", "url") if part.get(key) is not None][:1]
+    return images
+
+
+def render(owner: Any, messages: list[Message], continue_final_message: bool | None) -> str:
+    """The prompt that the chat template of `owner`, a processor or a tokenizer, makes of checked messages."""
+    if not owner.chat_template:
+        raise InvalidValueError("chat messages need a chat template, and this tokenizer has none: pass text")
+    ends_in_reply = messages[-1]["role"] == "assistant"
+    if continue_final_message and not ends_in_reply:
+        raise InvalidValueError("continue_final_message needs the last message to be the assistant's")
+    if continue_final_message is None and ends_in_reply:
+        warnings.warn(
+            "the chat ends with an assistant message, which is closed and followed by a new one: pass "
+            "continue_final_message=True to go on from it, or False to accept that",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+    def apply(chat: list[Message], continues: bool = False) -> str:
+        options = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
+        return str(owner.apply_chat_template(chat, tokenize=False, **options))
+
+    fitted = _fit_to_template(messages, apply)
+    try:
+        return apply(fitted, bool(continue_final_message))
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise InvalidValueError(f"the chat template refused the messages: {error}") from error
+
+
+def _fit_to_template(messages: list[Message], apply: Callable[[list[Message]], str]) -> list[Message]:
+    """The messages, each with its content as a string or as a list of parts, whichever the template shows.
+
+    Given the other form, a template drops the text or prints the list. It may want another form for each role. So the
+    forms are tried with a marker in place of each text.
+    """
+    marked = [_with_text(message, f"prefixkv{index}marker") for index, message in enumerate(messages)]
+    with_text = {index for index, message in enumerate(messages) if marked[index] is not message}
+    choices: list[Callable[[Message], Message]] = [dict, _as_parts, _as_string]
+    best: tuple[set[int], list[Any]] | None = None
+    for system, user, other in product(choices, repeat=3):
+        forms = [system if m["role"] == "system" else user if m["role"] == "user" else other for m in messages]
+        try:
+            text = apply([form(message) for form, message in zip(forms, marked)])
+        except Exception:
+            continue
+        shown = {int(index) for in_list, index in _MARKER.findall(text) if not in_list}
+        if best is None or len(shown) > len(best[0]):
+            best = shown, forms
+        if shown == with_text:
+            break
+    if best is None:
+        return messages
+    question = max((index for index in with_text if messages[index]["role"] == "user"), default=None)
+    if question is not None and question not in best[0]:
+        raise InvalidValueError(f"the chat template does not show the text of message {question}: pass text instead")
+    return [form(message) for form, message in zip(best[1], messages)]
+
+
+def _with_text(message: Message, text: str) -> Message:
+    content = message.get("content")
+    if isinstance(content, str):
+        return {**message, "content": text}
+    if isinstance(content, list | tuple) and any(part["type"] == "text" for part in content):
+        return {**message, "content": [{**part, "text": text} if part["type"] == "text" else part for part in content]}
+    return message
+
+
+def _as_parts(message: Message) -> Message:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _as_string(message: Message) -> Message:
+    content = message.get("content")
+    if isinstance(content, list | tuple) and all(part["type"] == "text" for part in content):
+        return {**message, "content": "".join(part["text"] for part in content)}
+    return message

@@ -1,0 +1,241 @@
+"""Whatever changes what a model computes must miss, and must reach a store only under a name of its own."""
+
+import copy
+import functools
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import peft
+import pytest
+import torch
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+from transformers.models.llama import modeling_llama
+
+from prefixkv import InvalidValueError, StateError
+from prefixkv.hf import Request
+from tests.hf.helpers import expected, run, small_engine, tiny, tokens
+from tests.hf.lora import adapted, lora
+from tests.hf.test_adapters import by_peft
+
+PROMPT = tokens(21)
+
+
+def steer(module, args, output):
+    return -output
+
+
+def mlp(model):
+    return model.model.layers[0].mlp
+
+
+class Negation(nn.Module):
+    def forward(self, x):
+        return -x
+
+
+def negated(function):
+    return functools.wraps(function)(lambda *args: -function(*args))
+
+
+def only_for(target):
+    return lambda module, args, output: -output if module is target else None
+
+
+# Each gives a context in which the model is changed.
+CODE = {
+    "a hook": lambda m: mlp(m).register_forward_hook(steer),
+    "a pre-hook": lambda m: mlp(m).register_forward_pre_hook(lambda module, args: -args[0]),
+    "a hook on the model": lambda m: m.register_forward_pre_hook(
+        lambda module, args, kwargs: (args, {**kwargs, "input_ids": kwargs["input_ids"] // 2}), with_kwargs=True
+    ),
+    "a global hook": lambda m: nn.modules.module.register_module_forward_hook(only_for(mlp(m))),
+    "an instance's forward": lambda m: patch.object(mlp(m), "forward", negated(mlp(m).forward)),
+    "a class's forward": lambda m: patch.object(type(mlp(m)), "forward", negated(type(mlp(m)).forward)),
+    "a function of the modeling file": lambda m: patch.object(modeling_llama, "rotate_half", lambda x: x),
+    "a library's function in its place": lambda m: patch.object(modeling_llama, "rotate_half", torch.neg),
+    "a function in a module": lambda m: patch.object(mlp(m).act_fn, "forward", lambda x: x),
+    "a module of the owner's class": lambda m: patch.dict(mlp(m)._modules, act_fn=Negation()),
+}
+PARTS = {
+    "a module of torch's": lambda m: patch.dict(mlp(m)._modules, act_fn=nn.Tanh()),
+    "a function of torch's": lambda m: patch.object(mlp(m).act_fn, "forward", torch.tanh),
+    "a buffer": lambda m: patch.dict(m.model.rotary_emb._buffers, inv_freq=m.model.rotary_emb.inv_freq / 4),
+}
+ATTRIBUTES = {
+    "attention's scaling": lambda m: patch.object(m.model.layers[0].self_attn, "scaling", 1.0),
+    "a norm's epsilon": lambda m: patch.object(m.model.layers[0].input_layernorm, "variance_epsilon", 1.0),
+    "a tensor": lambda m: patch.object(m.model.rotary_emb, "attention_scaling", torch.tensor(3.0)),
+}
+CHANGES = CODE | PARTS | ATTRIBUTES
+
+
+def entries(store):
+    return sorted(store.rglob("*.kv"))
+
+
+@pytest.mark.parametrize("what", CHANGES)
+def test_a_change_misses_and_then_hits_and_undoing_it_brings_the_stored_entries_back(model, tmp_path, what):
+    with small_engine(model, store=tmp_path) as engine:
+        notice = engine.refresh_weights if what in ATTRIBUTES else lambda: None
+        old, name = run(engine, PROMPT), engine.manager.model
+        engine.tiers.flush()
+        stored = entries(tmp_path)
+        with CHANGES[what](model):
+            notice()
+            new, again = run(engine, PROMPT), run(engine, PROMPT)
+            assert (new.num_cached, again.num_cached) == (0, 20)
+            assert new.token_ids == again.token_ids == expected(model, PROMPT) != old.token_ids
+            engine.tiers.flush()
+            assert (entries(tmp_path) == stored) == (what in CODE)
+        notice()
+        back = run(engine, PROMPT)
+        assert (back.num_cached, back.token_ids, engine.manager.model) == (20, old.token_ids, name)
+
+
+@pytest.mark.parametrize("what", CHANGES)
+def test_a_change_before_the_constructor_is_shared_only_if_it_can_be_named(tmp_path, what):
+    def hit(change):
+        model = tiny()
+        with change(model), small_engine(model, store=tmp_path) as engine:
+            result = run(engine, PROMPT)
+            assert result.token_ids == expected(model, PROMPT)
+        return result.num_cached
+
+    assert [hit(lambda _: ExitStack()), hit(CHANGES[what]), hit(CHANGES[what])] == [0, 0, 0 if what in CODE else 20]
+
+
+def test_the_cache_is_keyed_by_the_hook_objects_and_their_places(model):
+    engine, first, second = small_engine(model), *(layer.mlp for layer in model.model.layers)
+    hits = []
+    for module, hook in [(first, steer), (first, steer), (second, steer), (second, functools.partial(steer))]:
+        with module.register_forward_hook(hook):
+            hits.append(run(engine, PROMPT).num_cached)
+    assert hits == [0, 20, 0, 0]
+
+
+def test_refresh_weights_covers_a_hooks_own_state(model):
+    engine, direction = small_engine(model), torch.zeros(64)
+    mlp(model).register_forward_hook(lambda module, args, output: output + direction)
+    old = run(engine, PROMPT)
+    direction += 3
+    engine.refresh_weights()
+    new = run(engine, PROMPT)
+    assert new.num_cached == 0 and new.token_ids == expected(model, PROMPT) != old.token_ids
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_running_request_goes_on_with_the_changed_model_alone(model, prefix_cache):
+    engine = small_engine(model, prefix_cache=prefix_cache)
+    stream = engine.stream([Request(PROMPT, max_new_tokens=9)])
+    said = next(stream).token_ids
+    mlp(model).register_forward_hook(steer)
+    assert [delta.token_ids[0] for delta in stream] == expected(model, PROMPT + said)
+
+
+def test_a_hooked_model_keeps_its_host_tier_and_can_still_delete_a_tenant_from_the_store(model, tmp_path, caplog):
+    with small_engine(model, num_blocks=8, host_blocks=64, store=tmp_path) as engine:
+        for salt in "ab":
+            run(engine, PROMPT, 1, salt=salt)
+        mlp(model).register_forward_hook(steer)
+        assert [run(engine, prompt).num_cached for prompt in (PROMPT, tokens(25, 1), PROMPT)] == [0, 0, 20]
+        assert engine.tiers.flush() and len(entries(tmp_path)) == 10
+        engine.manager.invalidate(salt="a")
+        assert engine.tiers.flush() and len(entries(tmp_path)) == 5
+    assert caplog.text.count("the store is not used") == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.register_forward_hook(steer),
+        lambda layer: layer.base_layer.register_forward_hook(steer),
+        lambda layer: layer.lora_B["A"].register_forward_hook(steer),
+        lambda layer: patch.object(layer.lora_A["A"], "forward", negated(layer.lora_A["A"].forward)),
+        lambda layer: patch.dict(layer.lora_dropout._modules, A=nn.Tanh()),
+    ],
+)
+def test_a_change_in_an_adapted_layer(tmp_path, change):
+    model = adapted()
+    with small_engine(model, store=tmp_path) as engine:
+        old = run(engine, PROMPT, adapter="A")
+        with change(model.get_base_model().model.layers[0].mlp.down_proj):
+            new, again = run(engine, PROMPT, adapter="A"), run(engine, PROMPT, adapter="A")
+            assert (new.num_cached, again.num_cached) == (0, 20)
+            assert new.token_ids == by_peft(model, "A") != old.token_ids
+        back = run(engine, PROMPT, adapter="A")
+        assert (back.num_cached, back.token_ids) == (20, old.token_ids)
+
+
+def test_a_layer_with_a_config_of_its_own_is_run_through_the_pool(model):
+    engine, attention = small_engine(model), model.model.layers[0].self_attn
+    attention.config = copy.deepcopy(model.config)
+    assert run(engine, PROMPT).token_ids == expected(model, PROMPT)
+
+
+def test_a_class_defined_in_a_function_is_not_named_by_its_name(tmp_path):
+    class LlamaForCausalLM(modeling_llama.LlamaForCausalLM):
+        pass
+
+    with small_engine(LlamaForCausalLM(tiny().config), store=tmp_path) as engine:
+        assert [run(engine, PROMPT).num_cached for _ in range(2)] == [0, 20]
+    assert not entries(tmp_path)
+
+
+def test_an_attention_function_of_the_owners_is_refused_if_it_differs(model):
+    def attention(factor):
+        return lambda module, q, *args, **options: modeling_llama.eager_attention_forward(
+            module, q * factor, *args, **options
+        )
+
+    engine = small_engine(model)
+    for name, factor in (("plain", 1), ("sharp", 3)):
+        AttentionInterface.register(name, attention(factor))
+        AttentionMaskInterface.register(name, eager_mask)
+    model.set_attn_implementation("plain")
+    assert run(engine, PROMPT).token_ids == expected(model, PROMPT)
+    model.set_attn_implementation("sharp")
+    with pytest.raises(StateError, match=r"has changed.*logits for a prefill differ"):
+        run(engine, PROMPT)
+    with pytest.raises(InvalidValueError, match="logits for a prefill differ"):
+        small_engine(model)
+
+
+def use(model):
+    expected(model, PROMPT)
+    model(torch.tensor([PROMPT]), labels=torch.tensor([PROMPT]), output_hidden_states=True).loss.backward()
+
+
+def prepare_for_training(model):
+    model.enable_input_require_grads()
+    model.train()
+
+
+def put_forward_back(model):
+    mlp(model).forward = mlp(model).forward
+
+
+def annotate(model):
+    mlp(model).note = object()
+
+
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        use,
+        prepare_for_training,
+        put_forward_back,
+        annotate,
+        lambda model: model.compile(backend="eager"),
+        lambda model: model.set_attn_implementation("sdpa"),
+        lambda model: peft.get_peft_model(model, lora(task_type="CAUSAL_LM", modules_to_save=["lm_head"])),
+    ],
+)
+def test_what_changes_no_value_keeps_the_name_and_the_cache(model, harmless):
+    engine = small_engine(model)
+    run(engine, PROMPT)
+    harmless(model)
+    engine.refresh_weights()
+    assert run(engine, PROMPT).num_cached == 20
+    assert small_engine(model).manager.model == small_engine(tiny()).manager.model
