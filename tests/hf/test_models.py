@@ -105,13 +105,26 @@ def test_a_model_that_decodes_from_other_kv_than_it_prefills_with_is_refused():
     plain = dory({})
     assert run(small_engine(plain), tokens(21)).token_ids == expected(plain, tokens(21))
     for dtype in (torch.float32, torch.bfloat16):
-        with pytest.raises(InvalidValueError, match=r"logits for decoding differ.*own cached decoding"):
+        with pytest.raises(InvalidValueError, match=r"own cached decoding.*layer 1 reads the KV that layer 3 wrote"):
             small_engine(dory({"recurrent_kv_cache_mode": "last_loop"}).to(dtype))
 
 
-def test_a_soft_cap_that_the_models_faster_attention_drops_is_no_reason_to_refuse():
+def test_a_model_whose_cache_changes_what_it_holds_is_refused(model, monkeypatch):
+    update = transformers.DynamicCache.update
+    monkeypatch.setattr(transformers.DynamicCache, "update", lambda *args, **named: fading(*update(*args, **named)))
+    with pytest.raises(InvalidValueError, match=r"logits for decoding differ.*own cached decoding"):
+        small_engine(model)
+
+
+def fading(keys, values):
+    return keys, values if values.shape[2] < 8 else values / 2
+
+
+def test_a_soft_cap_that_the_models_faster_attention_lacks_is_no_reason_to_refuse(monkeypatch):
     model = tiny("gemma2", attn_logit_softcapping=0.1)
     answer = expected(model, tokens(9))
+    monkeypatch.setattr(type(model), "_supports_sdpa", True)  # As it was in earlier releases of transformers.
+    monkeypatch.setattr(type(model.model), "_supports_sdpa", True)
     model.set_attn_implementation("sdpa")
     assert run(small_engine(model), tokens(9)).token_ids == answer
 

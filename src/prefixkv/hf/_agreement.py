@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from prefixkv import BlockManager, Layout, Prompt, Sequence
 from prefixkv.hf._attention import custom_attention, implemented_by
-from prefixkv.hf._probe import Shape, sample_tokens
+from prefixkv.hf._probe import Shape, recorded, sample_tokens
 from prefixkv.hf._support import context_length, refuse
 from prefixkv.pool import KVPool, layer_groups
 
@@ -34,9 +34,10 @@ def check_agreement(model: Any, configs: list[Any], shape: Shape, forward: Forwa
     if torch.get_float32_matmul_precision() != "highest":
         tolerance = _TOLERANCES[torch.bfloat16]
     length = min(_PROMPT, context_length(model, shape.windows) - _DECODES)
+    _check_layers_read_their_own_kv(model, configs, len(shape.windows), sample_tokens(model, length))
     for attempt, prompt in enumerate(sample_tokens(model, _ATTEMPTS * length).view(_ATTEMPTS, length)):
-        # Eager attention rounds its scores coarsely, and the faster kinds drop soft caps and sinks. Either will do.
-        with implemented_by(configs if attempt % 2 and not custom_attention(configs) else [], "eager"):
+        # Eager attention rounds its scores coarsely, and the faster kinds lack soft caps and sinks. Either will do.
+        with implemented_by([] if attempt % 2 or custom_attention(configs) else configs, "eager"):
             generated, theirs = _decode_on_its_own(model, prompt)
         ours = torch.cat(list(_decode_on_a_pool(shape, prompt, generated[:-1], forward)))
         # A row that the model itself gives as NaN has no error.
@@ -54,6 +55,25 @@ def check_agreement(model: Any, configs: list[Any], shape: Shape, forward: Forwa
         f"its logits for {_STAGES[at]} differ by {errors[at]:.1%} from those of its own cached decoding, so it uses "
         "its positions or its KV cache in a way of its own",
     )
+
+
+def _check_layers_read_their_own_kv(model: Any, configs: list[Any], num_layers: int, prompt: Tensor) -> None:
+    """Rounding cannot hide this difference, as it can one in the logits."""
+    with recorded(configs) as calls:
+        _decode_on_its_own(model, prompt)
+    prefill, decode = calls[:num_layers], calls[num_layers : 2 * num_layers]
+    if len(decode) < num_layers or any(call.q.shape[2] != 1 or call.k.shape[2] < 2 for call in decode):
+        return  # It does not decode from a cache.
+    written = torch.stack([call.k[0, :, -1].flatten() for call in prefill]).float()
+    for layer, call in enumerate(decode):
+        distances = (written - call.k[0, :, -2].flatten()).norm(dim=1)
+        writer = int(distances.argmin())
+        if distances[writer] < distances[layer] / 2:
+            refuse(
+                model,
+                f"in its own cached decoding, attention layer {layer} reads the KV that layer {writer} wrote, "
+                "so its logits for decoding differ from those of a prefill",
+            )
 
 
 def _decode_on_its_own(model: Any, prompt: Tensor) -> tuple[list[int], Tensor]:

@@ -264,7 +264,7 @@ class Engine:
 
     def _adopt(self, identity: Identity) -> None:
         old = self._identity
-        self._runner.vision.forget()
+        self._runner.vision.clear()
         if identity != old:
             if self._caches:
                 self._rename(identity)
@@ -276,11 +276,11 @@ class Engine:
     def _rename(self, identity: Identity) -> None:
         manager, tiers = self._manager, self._tiers
         if manager.model != identity.shared:  # Under the same name, `clear` would empty the store.
-            manager.clear(model=identity.shared)
+            manager._rename(identity.shared)
         if tiers is not None:
             tiers.resume_store() if identity.local is None else tiers.pause_store()
         if identity.local is not None:
-            manager.clear(model=identity.local)
+            manager._rename(identity.local)
 
     def _check(self, caller: Caller, requests: list[Request], interrupts: Interrupts, first: int = 0) -> list[Task]:
         runner, encoder = self._runner, self._encoder
@@ -340,6 +340,10 @@ class _Manager(BlockManager):
     def clear(self, *, model: str | None = None) -> None:
         super().clear(model=model)
         self.vision.forget()
+
+    def _rename(self, model: str) -> None:
+        """The engine's own `clear`. Nobody has asked it to forget the pictures of queued requests."""
+        super().clear(model=model)
 
 
 def _listed(requests: Iterable[Request]) -> list[Request]:

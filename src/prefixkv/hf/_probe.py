@@ -5,6 +5,8 @@ Configs name these things in many ways, and miss some. What the layers pass to t
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,15 +104,22 @@ def sample_tokens(model: Any, count: int) -> Tensor:
     return (torch.arange(count, device=model.device) + vocab_size // 2) % vocab_size
 
 
-def _trace(model: Any, configs: list[Any], name: str, tokens: Tensor, positions: Tensor) -> tuple[list[_Call], Tensor]:
+@contextmanager
+def recorded(configs: list[Any], name: str = _PROBE) -> Iterator[list[_Call]]:
+    """Lists the model's attention calls, and answers each without mixing tokens."""
     calls: list[_Call] = []
 
     def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         calls.append(_Call(module, q, k, v, mask, options))
         return v[:, :, : q.shape[2]].repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous()
 
+    with routed(configs, attend, name):
+        yield calls
+
+
+def _trace(model: Any, configs: list[Any], name: str, tokens: Tensor, positions: Tensor) -> tuple[list[_Call], Tensor]:
     try:
-        with routed(configs, attend, name):
+        with recorded(configs, name) as calls:
             output = model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, return_dict=True)
         return calls, output.logits
     except (PrefixKVError, torch.OutOfMemoryError):

@@ -70,14 +70,19 @@ class Vision:
         self._video: int | None = getattr(model.config, "video_token_id", None)
         self._start: int | None = getattr(model.config, "vision_start_token_id", None)
         self._memory = Memory()
-        self._epoch = 0  # Counts `forget`s, after which the tower may be another.
+        self._epoch = 0  # Counts `clear`s, after which the tower may be another.
         self._parts: list[Any] = []  # Of the processor that filled the memory.
 
-    def forget(self) -> None:
-        old, self._memory = self._memory, Memory()
+    def clear(self) -> None:
+        """Drop what is remembered, since the model has changed. Queued pictures are remembered again as they run."""
         self._epoch += 1
-        for cache in (old.outlines, old.pixels, old.features):
+        for cache in (self._memory.outlines, self._memory.pixels, self._memory.features):
             cache.clear()
+
+    def forget(self) -> None:
+        """As `clear`, and nothing of the pictures that have arrived so far outlives their requests."""
+        self.clear()
+        self._memory = Memory()
 
     def read(self, sources: list[Any], salt: str | bytes | None) -> list[Picture]:
         if not sources:
