@@ -107,6 +107,28 @@ def test_what_is_saved_after_a_drop_replaces_what_was_there(rig, tier):
         host.manager.clear()
 
 
+def test_a_paused_store_is_neither_read_nor_written(rig, store):
+    fill(store, PROMPT)
+    host, other = rig(store=store, host_blocks=64), ids(21, 33)
+    host.tiers.pause_store()
+    assert (host.hit(PROMPT), host.serve(other), host.hit(other)) == (0, 0, 12)
+    assert host.tiers.flush()
+    assert rig(store=store).hit(other) == 0
+    host.tiers.resume_store()
+    assert host.hit(PROMPT) == 12
+
+
+def test_invalidate_reaches_a_paused_store_under_its_former_model(rig, store):
+    fill(store, described(), PROMPT)
+    host = rig(store=store)
+    host.tiers.pause_store()
+    host.manager.clear(model="only in this process")
+    host.manager.invalidate(salt="s")
+    assert host.tiers.flush()
+    other = rig(store=store)
+    assert (other.hit(described()), other.hit(PROMPT)) == (0, 12)
+
+
 def test_new_weights_leave_the_store_to_other_processes(rig, store):
     fill(store, PROMPT, model="bystander")
     host = rig(store=store, host_blocks=64)
