@@ -145,6 +145,22 @@ def test_a_step_that_evicts_runs_no_line_for_each_waiting_sequence():
     assert work_with(100) == work_with(5_000)
 
 
+def test_eviction_reads_no_more_of_an_entry_than_a_waiting_sequence_shares():
+    length = 2**20
+    manager = BlockManager(length // 16, 16)
+    serve(manager, unique(1, length))
+    with manager.open(unique(2, 16)) as running, manager.open(unique(1, 40)) as waiter:
+        tracemalloc.start()
+        for _ in range(2):  # The first trims the entry's own arrays, which are traced from then on.
+            tracemalloc.reset_peak()
+            before, _ = tracemalloc.get_traced_memory()
+            with manager.plan([running, waiter], max_tokens=16):
+                running.append([2] * 16)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert manager.stats().evicted_blocks == 2 and peak - before < length
+
+
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_decode_step_allocates_nothing_in_proportion_to_the_context(stages):
     count, context = 16, 2**17

@@ -106,3 +106,21 @@ def test_it_keeps_the_block_of_a_partial_hit(is_listed, hit):
     with ExitStack() as stack:
         press_before(manager, 2, *[stack.enter_context(manager.open([1, 2, 0]))] * is_listed)
         assert cached(manager, [1, 2, 0]) == [hit]
+
+
+@pytest.mark.parametrize("shared", [508, 512, 516, 4096, 4100])
+def test_it_keeps_its_part_of_a_long_entry(shared):
+    document = ids(1, 5001)
+    manager = holding(document, B, num_blocks=1253)
+    with manager.open([*document[:shared], 0]) as waiter, manager.open([*document[:100], 0]) as other:
+        press_before(manager, 1253 - shared // 4, waiter, other)
+        assert cached(manager, document, B) == [shared, 0]
+
+
+def test_who_gives_way_follows_the_order_of_the_list_as_it_changes():
+    manager = holding(A, B, C)
+    with manager.open(A) as a, manager.open(A) as twin, manager.open(C) as c:
+        press_before(manager, 4, a, twin, c)
+        assert cached(manager, A, C) == [8, 4]
+        press_before(manager, 5, c, twin, a)
+        assert cached(manager, A, C) == [4, 4]

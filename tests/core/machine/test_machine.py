@@ -58,8 +58,8 @@ PLANTED_BUGS = {
     "waiting on nothing": ("scheduling.planner.Plan._owner_of_next_column", lambda self, state, position: state),
     "the queue unseen by eviction": ("eviction.queue.WaitQueue.protect", lambda *args, **options: False),
     "a waiter's edits unseen": ("scheduling.lifecycle.Lifecycle._edited", lambda self, state: state.tokens_changed()),
-    "waiting for blocks that never come": ("scheduling.planner.count_returning", lambda *args: 99),
-    "nobody preempted": ("scheduling.planner.choose_victim", lambda *args: None),
+    "waiting for blocks that never come": ("scheduling.preemption.Preemption.books_returning", lambda *args: True),
+    "nobody preempted": ("scheduling.preemption.Preemption.choose_victim", lambda *args: None),
     "invalidation ignored": ("invalidation.invalidate", lambda *args: None),
 }
 

@@ -6,6 +6,7 @@ Each action draws its choices from a `random.Random`, so Hypothesis and the long
 import warnings
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import pytest
 
@@ -69,6 +70,7 @@ class World:
         self.epochs = Counter()
         self.seen = [([0] * size, [])]
         self.must_hit = set()
+        self.turns = WeakKeyDictionary()  # The length from which each may again preempt to be let in.
         self.victims = set()  # Those that `plan` preempted, and that hold nothing since.
 
     def check(self):
@@ -175,7 +177,13 @@ class World:
             if set(holders) <= set(sequences[sequences.index(first) :]):
                 waits_for_ids = first in step.waiting and self.live[first].unknown and first._state.is_victim
                 has_no_room_to_copy = first in step.preempted and (len(first) - before[first][1]) % self.size
-                assert first in step.sequences or waits_for_ids or has_no_room_to_copy, "the first did not get on"
+                has_had_its_turn = len(first) < self.turns.get(first, 0) and (
+                    step.sequences or step.waiting or step.preempted
+                )
+                is_excused = waits_for_ids or has_no_room_to_copy or has_had_its_turn
+                assert first in step.sequences or is_excused, "the first did not get on"
+        if step.preempted and eager and not before[eager[0]][0]:
+            self.turns[eager[0]] = len(eager[0]) + 16
         self.check_victims(step, [seq for seq in sequences if seq in holders], preempt)
         assert self.manager.stats().preemptions == stats.preemptions + len(step.preempted)
         self.check_queue(step, hits, unwanted)

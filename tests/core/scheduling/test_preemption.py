@@ -1,5 +1,7 @@
 """`plan(preempt=True)`."""
 
+import random
+
 import pytest
 
 from benchmarks import load
@@ -58,6 +60,67 @@ def test_no_victim_is_taken_if_that_would_not_be_enough(full):
     with manager.open(ids(40, 51)) as large:
         step = run(manager, large, c, preempt=True)
         assert (step.preempted, c.num_blocks) == ([], 2) and large in step.starved
+
+
+def test_those_who_would_free_only_shared_blocks_are_no_victims():
+    manager = make(5)
+    batch = [start(manager, ids(1, 16))]
+    batch += [batch[0].fork() for _ in range(5)]
+    for token, seq in enumerate(batch):
+        seq.append(token)
+    step = run(manager, *batch, preempt=True)
+    assert (step.sequences, step.starved, step.preempted) == (batch[:1], batch[1:], [])
+    with manager.open(ids(21, 28)) as urgent:  # All of them together do free their blocks.
+        assert run(manager, urgent, *batch, preempt=True).preempted == batch
+    for seq in batch:
+        seq.close()
+
+
+@pytest.mark.parametrize(("drafts", "is_preempted"), [(16, True), (28, False)])
+def test_a_victim_counts_for_its_window_and_not_for_its_length(drafts, is_preempted):
+    manager = make(8, windows=(4,))
+    with start(manager, ids(1, 8)) as first, start(manager, ids(11, 13)) as needy, manager.open(ids(21, 119)) as long:
+        while long.num_pending:
+            run(manager, long, max_tokens=4)
+        first.append(ids(200, 207))
+        needy.append([9] * drafts, draft=True)
+        assert run(manager, first, needy, long, preempt=True).preempted == [long] * is_preempted
+
+
+ORDERS = {
+    "round robin": lambda batch, rng: batch[1:] + batch[:1],
+    "least computed first": lambda batch, rng: sorted(batch, key=lambda seq: seq.num_computed),
+    "shortest first": lambda batch, rng: sorted(batch, key=len),
+    "shuffled": lambda batch, rng: rng.sample(batch, len(batch)),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("count", [2, 5])
+def test_requests_that_take_turns_at_the_front_do_not_thrash(order, count):
+    manager, rng, computed = make(64), random.Random(0), 0
+    batch = [manager.open([number] * 180) for number in range(count)]  # No two fit together.
+    while batch:
+        batch = ORDERS[order](batch, rng)
+        with manager.plan(batch, max_tokens=32, preempt=True) as step:
+            step.append([7] * len(step.ready))
+        computed += len(step.token_ids)
+        assert step.sequences and computed <= 3 * count * 192
+        for seq in step.ready:
+            if len(seq) == 192:
+                batch.remove(seq)
+                seq.close()
+
+
+@pytest.mark.parametrize(("gain", "other_runs", "gets_on"), [(15, True, False), (16, True, True), (0, False, True)])
+def test_the_first_preempts_to_be_let_in_again_once_it_has_grown_or_nobody_else_runs(gain, other_runs, gets_on):
+    manager = make(8)
+    with start(manager, ids(1, 24)) as other, manager.open(ids(31, 42)) as seq:
+        assert run(manager, seq, other, preempt=True).preempted == [other]
+        seq.append([7] * gain)
+        assert run(manager, other, seq, preempt=True).preempted == [seq]
+        other.append([7] * other_runs)
+        assert run(manager, seq, other, preempt=True).sequences == [seq if gets_on else other]
 
 
 def test_a_victim_resumes_from_what_is_left_of_its_blocks(full):

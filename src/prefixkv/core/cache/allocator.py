@@ -88,9 +88,9 @@ class Allocator:
         return len([block for block in blocks if use[block] < HOLD])
 
     def count_held_only_by(self, holds: list[Ints]) -> int:
-        """How many blocks nothing would hold after a `release` of each of `holds`."""
+        """How many blocks nothing would hold after a `release` of each of `holds`, which may name a hold twice."""
         ids, counts = np.unique(np.frombuffer(b"".join(holds), np.int32), return_counts=True)
-        return int(np.count_nonzero(self.use[ids] // HOLD == counts))
+        return int(np.count_nonzero(self.use[ids] // HOLD <= counts))
 
     def any_indexed(self, blocks: Ints) -> bool:
         use = self._use

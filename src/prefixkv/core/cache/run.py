@@ -64,11 +64,13 @@ class Run(Content):
             yield run
             run = run.parent
 
-    def path(self) -> Content:
-        """All from position 0 to the end of this run."""
+    def path(self, limit: int) -> Content:
+        """All from position 0 to the end of this run, or to position `limit` if that comes first."""
         tokens, spans = self.tokens[:0], []
         for run in reversed(list(self.path_after(0))):
-            tokens += run.tokens
+            if run.offset >= limit:
+                break
+            tokens += run.tokens[: limit - run.offset]
             spans += [span for span in run.spans if span.start >= run.offset]
         return Content(self.scope, tokens, tuple(spans))
 

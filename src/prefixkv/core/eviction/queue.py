@@ -23,6 +23,7 @@ from prefixkv.core.values.content import Content
 from prefixkv.errors import InvariantError
 
 _PAST_ALL = b"\xff" * 64  # Sorts after any token or span that could follow in a key.
+_FIRST_COMPARED = 512  # Tokens. A path can be far longer than what any waiter shares of it.
 _FIRST, _END = itemgetter(0), attrgetter("end")
 
 
@@ -38,11 +39,12 @@ class WaitQueue:
     def __init__(self, index: Index) -> None:
         self._index = index
         self._places: Mapping[Any, int] = {}  # Empty if nobody in the list waits.
-        self._num_waiting = 0
+        self._num_waiting: int | None = 0  # In `_places`; `None` if one of them has changed since.
         # All who have waited, and have not been let in, closed or edited since. Only those in `_places` count.
         self.known: dict[Content, tuple[bytes, int]] = {}  # With the key and the hit limit of each.
         self._keys: list[bytes] = []  # Sorted.
         self._waiters: list[Content] = []  # Beside `_keys`.
+        self._first_waiters: dict[tuple[int, int], Any] = {}  # For a range of `_keys`, who is first in the list.
         self.owners: dict[Run, Content] = {}  # The pinned runs.
         self._pins: dict[Content, list[Run]] = {}
         self._order: list[Content] = []  # The owners by place, and perhaps some former ones.
@@ -56,6 +58,7 @@ class WaitQueue:
                 self._places = {}
         elif listed.places is not self._places or count != self._num_waiting:
             self._places, self._num_waiting = listed.places, count
+            self._first_waiters.clear()
             for waiter in filterfalse(self.known.__contains__, compress(listed.places, listed.is_waiting.tolist())):
                 self._add(waiter, waiter.hit_limit)
             for waiter in list(filterfalse(listed.places.__contains__, self._pins)):
@@ -68,41 +71,49 @@ class WaitQueue:
             at = self._waiters.index(waiter, bisect_left(self._keys, self.known.pop(waiter)[0]))
             del self._keys[at], self._waiters[at]
             self._unpin(waiter)
-            self._num_waiting = -1
+            self._num_waiting = None
+            self._first_waiters.clear()
 
     def unpin_all(self) -> None:
         for waiter in list(self._pins):
             self._unpin(waiter)
         self._order.clear()
 
-    def protect(self, run: Run, after: int, before: int | None = None) -> bool:
-        """Pin the path to `run` wherever a waiter's hit ends past column `after`. Returns whether that is anywhere.
+    def protect(self, run: Run, after_column: int, before_place: int | None = None) -> bool:
+        """Pin the path to `run` wherever a waiter's hit ends past `after_column`. Returns whether that is anywhere.
 
-        With `before`, only the waiters before that place in the list count.
+        With `before_place`, only the waiters before that place in the list count.
+
+        Those who share most of the path are nearest to it in sorted order, so the search widens a range around it:
+
+            keys:   A B X    A B C Y    A B C Z   |   A Q
+                             [-- share A B C --] path: A B C D
+                    [------- share A B --------]
+                    [------------ share A --------------]
         """
         if not self._places:
             return False
-        index, keys, places, path = self._index, self._keys, self._places, run.path()
-        low = high = bisect_left(keys, path.scope.key + path.key(0, len(path.tokens)))
-        first: Any = None
-        has_pinned = False
-        # Those who share most of the path are nearest in sorted order, so work outwards from it.
+        keys, (path, low) = self._keys, self._locate(run)
+        high, first_waiter, has_pinned = low, None, False
         while True:
             shared, waiter = max(
                 self._nearest(range(low - 1, -1, -1), path), self._nearest(range(high, len(keys)), path), key=_FIRST
             )
-            if waiter is None or shared <= after * index.geometry.block_size:
+            if waiter is None or shared <= after_column * self._index.geometry.block_size:
                 return has_pinned
-            prefix, was = path.scope.key + path.key(0, shared), (low, high)
+            prefix, inner_low, inner_high = path.scope.key + path.key(0, shared), low, high
             low, high = bisect_left(keys, prefix), bisect_left(keys, prefix + _PAST_ALL)
-            if (low, high) == was:
+            if (low, high) == (inner_low, inner_high):
                 raise InvariantError("a waiting sequence agrees with a run, and its key does not")
-            sharing = [first, *self._waiters[low : was[0]], *self._waiters[was[1] : high]]
-            first = min(filter(places.__contains__, sharing), key=places.__getitem__)
-            if before is None or places[first] < before:
+            if (low, high) not in self._first_waiters:
+                sharing = [first_waiter, *self._waiters[low:inner_low], *self._waiters[inner_high:high]]
+                listed = filter(self._places.__contains__, sharing)
+                self._first_waiters[low, high] = min(listed, key=self._places.__getitem__)
+            first_waiter = self._first_waiters[low, high]
+            if before_place is None or self._places[first_waiter] < before_place:
                 for column in self._hit_ends(waiter, run, shared):
-                    if column > after:
-                        self._pin(run, column, first)
+                    if column > after_column:
+                        self._pin(run, column, first_waiter)
                         has_pinned = True
 
     def give_way(self) -> Run | None:
@@ -116,7 +127,7 @@ class WaitQueue:
         del self.owners[tip]
         self._index.unpin(tip, None)
         if tip.idle:
-            self.protect(tip, tip.start, before=self._places[waiter])  # The list may have changed since the pin.
+            self.protect(tip, tip.start, before_place=self._places[waiter])  # The list may have changed since.
         return tip if tip.idle else None
 
     def _add(self, waiter: Content, limit: int) -> None:
@@ -125,6 +136,17 @@ class WaitQueue:
         self._keys.insert(at, key)
         self._waiters.insert(at, waiter)
         self.known[waiter] = key, limit
+
+    def _locate(self, run: Run) -> tuple[Content, int]:
+        """A start of the path to `run` that is long enough to tell it from every key, and its position among them."""
+        keys, limit = self._keys, _FIRST_COMPARED
+        while True:
+            path = run.path(limit)
+            prefix = path.scope.key + path.key(0, len(path.tokens))
+            at = bisect_left(keys, prefix)
+            if len(path.tokens) < limit or at == len(keys) or not keys[at].startswith(prefix):
+                return path, at
+            limit *= 8
 
     def _nearest(self, positions: Iterable[int], path: Content) -> tuple[int, Content | None]:
         """How many tokens of `path` the first listed waiter among `positions` could hit, and that waiter."""

@@ -14,12 +14,12 @@ from prefixkv.core.eviction.queue import WaitQueue
 class WindowBlocks:
     """A window block is *passed* if no leaf, branch, anchor or pin lies within a window after it."""
 
-    def __init__(self, index: Index, waiting: WaitQueue) -> None:
+    def __init__(self, index: Index, queue: WaitQueue) -> None:
         self._index = index
-        self._waiting = waiting
+        self._queue = queue
         self._geometry = geometry = index.geometry
         self._reach = max(geometry.columns(window - 1) for _, window in geometry.windowed)
-        self._queue: OrderedDict[Run, None] = OrderedDict()  # Runs that may have passed blocks, oldest first.
+        self._candidates: OrderedDict[Run, None] = OrderedDict()  # Runs that may have passed blocks, oldest first.
         # For each run and group, a column before which there are only holes, so that no scan covers those twice.
         self._floors: dict[Run, list[int]] = {}
         index.shape_observer = self
@@ -27,26 +27,26 @@ class WindowBlocks:
     def released(self, tip: Run, column: int) -> None:
         """Note that window blocks from `column` on, on the path to `tip`, may have lost a holder."""
         for run in reversed(list(tip.path_after(column))):
-            self._queue[run] = None
+            self._candidates[run] = None
 
     def refilled(self, run: Run, column: int) -> None:
         if run in self._floors:
             self._floors[run] = [min(floor, column) for floor in self._floors[run]]
 
     def split(self, upper: Run, lower: Run) -> None:
-        if lower in self._queue:
-            self._queue[upper] = None
+        if lower in self._candidates:
+            self._candidates[upper] = None
         if lower in self._floors:
             self._floors[upper] = [min(floor, upper.end) for floor in self._floors[lower]]
 
     def joined(self, upper: Run, lower: Run) -> None:
-        self._queue.pop(upper, None)
-        self._queue[lower] = None
+        self._candidates.pop(upper, None)
+        self._candidates[lower] = None
         self._floors[lower] = self._floors.pop(upper, [0] * self._geometry.groups)
 
     def trimmed(self, run: Run) -> None:
         if run.parent is None:
-            self._queue.pop(run, None)
+            self._candidates.pop(run, None)
             self._floors.pop(run, None)
         else:
             self.refilled(run, run.end)
@@ -57,15 +57,15 @@ class WindowBlocks:
 
     def evict_passed(self, wanted: int) -> int:
         """Evict up to `wanted` blocks that no continuation needs, and return how many."""
-        while self._queue:
-            run = next(iter(self._queue))
+        while self._candidates:
+            run = next(iter(self._candidates))
             last = self._next_resume_point(run)
-            if self._waiting.protect(last, run.start):  # Waiters resume on the way there, which is now pinned.
+            if self._queue.protect(last, run.start):  # Waiters resume on the way there, which is now pinned.
                 last = self._next_resume_point(run)
             evicted = self._evict(run, wanted, last.offset + len(last.tokens))
             if evicted:
                 return evicted
-            del self._queue[run]
+            del self._candidates[run]
         return 0
 
     def evict_unheld(self, wanted: int, tips: Iterable[Run], spared: Container[Run]) -> int:

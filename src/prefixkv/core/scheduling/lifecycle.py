@@ -214,7 +214,9 @@ class Lifecycle:
             self.retire(state)
 
     def _twin(self, state: SequenceState, fork: bool) -> SequenceState:
-        twin = state.copy(replace(state.ticket, is_fork=True, preempted=False) if fork else state.ticket)
+        twin = state.copy(
+            replace(state.ticket, is_fork=True, preempted=False, next_turn_length=0) if fork else state.ticket
+        )
         for flight in self.pipeline.flights:
             lengths = flight.lengths_before_append()
             if state in lengths:

@@ -23,7 +23,7 @@ from prefixkv.core.scheduling.admission import Quote, quote
 from prefixkv.core.scheduling.flight import Claims, Swap
 from prefixkv.core.scheduling.holdings import Holdings
 from prefixkv.core.scheduling.lifecycle import Lifecycle
-from prefixkv.core.scheduling.preemption import choose_victim, count_headroom, count_returning
+from prefixkv.core.scheduling.preemption import TURN_TOKENS, Preemption, count_headroom
 from prefixkv.core.scheduling.state import NO_ROOM, Batch, Rows, SequenceState
 from prefixkv.core.scheduling.tables import BlockTables
 from prefixkv.core.values.content import Content
@@ -69,8 +69,8 @@ class Plan:
     """One walk over a batch. Sequence i ends up with positions [starts[i], ends[i]); places are indexes into it."""
 
     __slots__ = (
-        "_available", "_awaited", "_batch", "_blocked", "_budget", "_copying", "_full_budget", "_geometry", "_growth",
-        "_leaving", "_planner", "_preempts", "_reserved", "_set_aside", "_stop", "admitted", "chunks", "claims",
+        "_available", "_batch", "_blocked", "_budget", "_copying", "_full_budget", "_geometry", "_growth", "_leaving",
+        "_planner", "_preemption", "_preempts", "_reserved", "_set_aside", "_stop", "admitted", "chunks", "claims",
         "copies", "ends", "num_running", "preempted", "starts", "starved", "swaps", "waiting",
     )  # fmt: skip
 
@@ -80,11 +80,12 @@ class Plan:
         self._planner = planner
         self._batch = batch
         self._preempts = preempts
+        self._preemption: Preemption | None = None  # Made when a sequence first lacks blocks.
         self._geometry = planner.index.geometry
         self._budget = self._full_budget = budget
         self._available = planner.index.allocator.num_available  # Less what this step has been promised.
         self._reserved = 0  # What the sequences so far will need in later steps.
-        self._set_aside = self._awaited = 0  # For those who wait for blocks: available ones, and returning ones.
+        self._set_aside = 0  # Available blocks that are kept for those who wait for more.
         self._blocked = False  # Whether no more are let in.
         self._stop = len(starts)  # None from this place on can run.
         self._growth: list[tuple[SequenceState, int]] = []
@@ -152,13 +153,14 @@ class Plan:
     def _admit(self, place: int, state: SequenceState, cap: int, whole: list[Range]) -> None:
         planner, fetcher, headroom = self._planner, self._planner.fetcher, 0
         is_first = self._is_first()
+        has_turn = len(state.tokens) >= state.ticket.next_turn_length
         if state.is_victim:
             if state.unknown:  # They would now be in the middle of a chunk, where the host does not expect them.
                 self.waiting.append(place)
                 self._block(place)
                 return
             if self._preempts and not is_first:
-                headroom = count_headroom(self._geometry, np.append(self.ends[:place], len(state.tokens)))
+                headroom = count_headroom(self._geometry, state, self.ends[:place])
         while True:
             spare = self._available - self._reserved - headroom
             offer = quote(planner.index, state, state.hit_limit if planner.use_cache else 0, whole, spare)
@@ -172,13 +174,23 @@ class Plan:
             elif offer.peak > spare:
                 if not (self._preempts and is_first):
                     self._starve(place)
-                elif self._makes_room(place, offer.peak - spare):
+                elif self._find_room_to_start(place, state, offer, spare, has_turn):
                     continue
             elif fetcher is not None and self._fetches(fetcher, state, offer, spare):
                 self.waiting.append(place)
             elif self._start_from(place, state, offer, cap, whole, spare):
                 self.admitted[state] = len(state.tokens)
             return
+
+    def _find_room_to_start(self, place: int, state: SequenceState, offer: Quote, spare: int, has_turn: bool) -> bool:
+        """`_find_room` for the first sequence, which alone may preempt while it holds nothing."""
+        # A partial hit takes a column more than its sequence needs, and can be given up.
+        slack = self._geometry.groups if offer.hit.length % self._geometry.block_size else 0
+        victims_from = place + 1 if has_turn else len(self.starts)
+        has_preempted = self._find_room(place, offer.peak - spare, victims_from, slack=slack)
+        if has_preempted:
+            state.ticket.next_turn_length = len(state.tokens) + TURN_TOKENS
+        return has_preempted
 
     def _is_first(self) -> bool:
         """Whether none of the sequences walked so far had anything to do."""
@@ -204,9 +216,15 @@ class Plan:
             if not self._preempts:
                 self._starve(place)
                 return
-            column, groups = start // self._geometry.block_size, self._geometry.groups
-            if not self._makes_room(place, short, state.table[column * groups :] if must_copy else None):
+            tail = state.table[start // self._geometry.block_size * self._geometry.groups :] if must_copy else None
+            # If only the copy does not fit, the first sequence is the last victim: it comes back without the block.
+            is_last_victim = must_copy and self._is_first() and not self._has_work_in_flight()
+            if not self._find_room(place, short, place if is_last_victim else place + 1, tail):
                 return
+
+    def _has_work_in_flight(self) -> bool:
+        fetcher = self._planner.fetcher
+        return bool(self._planner.pipeline.flights or (fetcher is not None and fetcher.held()))
 
     def _could_hit_more(self, state: SequenceState, start: int) -> bool:
         """Whether it is between two chunks of a prefill, with all that it has computed published."""
@@ -329,24 +347,23 @@ class Plan:
         (self.waiting if fetcher is not None and fetcher.holds_blocks else self.starved).append(place)
         self._block(place)
 
-    def _makes_room(self, place: int, short: int, tail: Ints | None = None) -> bool:
-        """Preempt one victim for a sequence that is `short` of blocks, and say whether it should try again.
+    def _find_room(self, place: int, short: int, victims_from: int, tail: Ints | None = None, slack: int = 0) -> bool:
+        """Make a sequence that is `short` of blocks wait, preempt one victim for it, or starve it, in that order.
 
-        `tail` is its last column, if it needs a copy of that.
+        Returns whether it should try again. `tail` is its last column, if it needs a copy of that. It could do with
+        `slack` blocks fewer than it asks for.
         """
-        planner, index, pipeline = self._planner, self._planner.index, self._planner.pipeline
+        planner = self._planner
+        if self._preemption is None:
+            self._preemption = Preemption(planner.index, planner.pipeline, self._batch.states, self.starts)
         in_transfers = [] if planner.fetcher is None else planner.fetcher.held()
-        returning = count_returning(index, pipeline, in_transfers, tail) - self._awaited
         self._block(place)
-        if short <= returning:
-            self._awaited += short
+        if self._preemption.books_returning(short, in_transfers, tail):
             self._set_aside += self._available
             self._available = 0
             self.waiting.append(place)
             return False
-        # If only the copy does not fit, the first sequence is the last victim: it comes back without the block.
-        may_be_victim = tail is not None and self._is_first() and not (pipeline.flights or in_transfers)
-        victim = choose_victim(index, self.starts, place + (not may_be_victim), short - returning)
+        victim = self._preemption.choose_victim(victims_from, short - slack, in_transfers, tail)
         if victim is None:
             self._starve(place)
             return False

@@ -10,44 +10,81 @@ from numpy.typing import NDArray
 from prefixkv.core.cache.geometry import Geometry
 from prefixkv.core.cache.index import Index
 from prefixkv.core.scheduling.flight import Pipeline
+from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.tokens import Ints
 
 # More would spare some recomputing, but leave the batch smaller for longer.
 _HEADROOM_TOKENS = 4
 
+TURN_TOKENS = 16
+"""A request that has preempted to be let in must gain so many tokens before it does so again.
 
-def choose_victim(index: Index, lengths: NDArray[np.int64], first: int, short: int) -> int | None:
-    """The place of the last sequence from `first` on that holds blocks, given how many tokens each has in blocks.
+Otherwise two that take turns at the front of the list would throw away each other's prefill for ever.
+"""
 
-    `None` if all of those together hold too few to make up for the `short` blocks.
+
+class Preemption:
+    """Finds blocks for the sequences that lack them in one plan. Places are indexes into `states`.
+
+    Args:
+        lengths: how many tokens each sequence has in blocks. The plan keeps it up to date.
     """
-    geometry, later = index.geometry, lengths[first:]
-    holders = later.nonzero()[0]
-    # A partial hit takes a column more than its sequence needs, and can be given up.
-    columns = _count_columns(geometry, later) + index.partial_hits
-    return first + holders.item(-1) if len(holders) and columns * geometry.groups >= short else None
+
+    def __init__(
+        self, index: Index, pipeline: Pipeline, states: list[SequenceState], lengths: NDArray[np.int64]
+    ) -> None:
+        self._index, self._pipeline, self._states, self._lengths = index, pipeline, states, lengths
+        self._num_awaited = 0  # Returning blocks that earlier sequences wait for.
+        # Counting reads the candidates' tables, so each answer is kept for as long as it holds.
+        self._satisfiable_place = -1
+        self._max_freed = index.allocator.num_blocks
+
+    def books_returning(self, short: int, in_transfers: list[Ints], tail: Ints | None) -> bool:
+        """Promise a sequence `short` of the blocks that open steps and transfers will give back, if there are enough.
+
+        `tail` is its last column, if that is shared. Being left alone with it is as good as a block for a copy.
+        """
+        if not self._pipeline.flights and not in_transfers:
+            return False
+        if self._count_freed(self._ending_holds(in_transfers, tail)) < short:
+            return False
+        self._num_awaited += short
+        return True
+
+    def choose_victim(self, first: int, short: int, in_transfers: list[Ints], tail: Ints | None) -> int | None:
+        """The last place from `first` on that holds blocks, or `None` if all of those together would free too few."""
+        holders = (self._lengths[first:].nonzero()[0] + first).tolist()
+        if not holders or short > self._max_freed:
+            return None
+        holds, count = self._ending_holds(in_transfers, tail), 1
+        while first != self._satisfiable_place:  # The last one is usually enough, so start there and double.
+            freed = self._count_freed(holds + [self._states[place].table for place in holders[-count:]])
+            if freed >= short:
+                self._satisfiable_place = first
+            elif count >= len(holders):
+                self._max_freed = freed
+                return None
+            count *= 2
+        return int(holders[-1])
+
+    def _count_freed(self, holds: list[Ints]) -> int:
+        index = self._index
+        return index.allocator.count_held_only_by(list(map(index.geometry.present, holds))) - self._num_awaited
+
+    def _ending_holds(self, in_transfers: list[Ints], tail: Ints | None) -> list[Ints]:
+        holds = [*in_transfers, *_released_at_commit(self._index.geometry, self._pipeline)]
+        return holds if tail is None or self._index.allocator.any_indexed(tail) else [*holds, tail]
 
 
-def count_headroom(geometry: Geometry, lengths: NDArray[np.int64]) -> int:
-    """The blocks that sequences of these lengths take in their next few decode steps. 0 is one that holds none.
+def count_headroom(geometry: Geometry, victim: SequenceState, lengths: NDArray[np.int64]) -> int:
+    """The blocks that `victim`, and sequences of these lengths, take for their next few tokens.
 
-    A victim is let in again only if they are left, or it would be the next victim at once.
+    It is let in again only if they are left, or it would be the next victim at once. A length of 0 holds nothing.
     """
-    lengths = lengths[lengths > 0]
-    return (_count_columns(geometry, lengths + _HEADROOM_TOKENS) - _count_columns(geometry, lengths)) * geometry.groups
-
-
-def count_returning(index: Index, pipeline: Pipeline, in_transfers: list[Ints], tail: Ints | None) -> int:
-    """The blocks that nothing will hold once the open steps have committed and the transfers have ended.
-
-    If that leaves a sequence alone with its shared `tail`, it can write there, which is as good as a block for a copy.
-    """
-    if not pipeline.flights and not in_transfers:
-        return 0
-    holds = [*in_transfers, *_released_at_commit(index.geometry, pipeline)]
-    if tail is not None and not index.allocator.any_indexed(tail):
-        holds.append(tail)
-    return index.allocator.count_held_only_by([index.geometry.present(blocks) for blocks in holds])
+    num_drafts = max((end - start - 1 for start, end in victim.drafts), default=0)  # The others draft as many.
+    lengths = np.append(lengths[lengths > 0], len(victim.tokens))
+    later = lengths + _HEADROOM_TOKENS + num_drafts
+    return (_count_columns(geometry, later) - _count_columns(geometry, lengths)) * geometry.groups
 
 
 def _released_at_commit(geometry: Geometry, pipeline: Pipeline) -> Iterator[Ints]:

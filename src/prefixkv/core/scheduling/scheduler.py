@@ -69,6 +69,11 @@ class Scheduler:
         self._leases.expire()  # The host's clock can raise, so it is read before anything changes.
         plan = Plan(planner, batch, starts, ends, budget, preempts)
         plan.run(places, caps, stop)
+        if preempts and plan.starved and not (plan.num_running or plan.waiting or plan.preempted):
+            first = batch.states[plan.starved[0]].ticket
+            if first.next_turn_length and not planner.pipeline.flights:  # Nobody else uses the turn that it waits for.
+                first.next_turn_length = 0
+                return self.plan(batch, budget, caps, preempts)
         return self._pack(batch, plan, lengths)
 
     def _pack(self, batch: Batch, plan: Plan, lengths: NDArray[np.int64]) -> Outcome:

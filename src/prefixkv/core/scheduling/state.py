@@ -140,6 +140,7 @@ class Ticket:
     is_fork: bool = False
     is_loader: bool = False
     preempted: bool = False
+    next_turn_length: int = 0  # From this length on it may preempt others to be let in.
     note: Any = None
 
 
