@@ -11,11 +11,12 @@ import torch
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
+from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 
 from prefixkv import InvalidValueError, StateError
-from prefixkv.hf import Request
-from tests.hf.helpers import expected, run, small_engine, tiny, tokens
+from prefixkv.hf import Request, _patches
+from tests.hf.helpers import assert_idle, expected, run, small_engine, tiny, tokens
 from tests.hf.lora import adapted, lora
 from tests.hf.test_adapters import by_peft
 
@@ -55,6 +56,7 @@ CODE = {
     "a class's forward": lambda m: patch.object(type(mlp(m)), "forward", negated(type(mlp(m)).forward)),
     "a function of the modeling file": lambda m: patch.object(modeling_llama, "rotate_half", lambda x: x),
     "a library's function in its place": lambda m: patch.object(modeling_llama, "rotate_half", torch.neg),
+    "a function of torch.nn.functional": lambda m: patch.object(nn.functional, "silu", lambda x: x),
     "a function in a module": lambda m: patch.object(mlp(m).act_fn, "forward", lambda x: x),
     "a module of the owner's class": lambda m: patch.dict(mlp(m)._modules, act_fn=Negation()),
 }
@@ -106,6 +108,76 @@ def test_a_change_before_the_constructor_is_shared_only_if_it_can_be_named(tmp_p
     assert [hit(lambda _: ExitStack()), hit(CHANGES[what]), hit(CHANGES[what])] == [0, 0, 0 if what in CODE else 20]
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (modeling_llama, "rotate_half", modeling_cohere.rotate_half),
+        (modeling_llama.LlamaRMSNorm, "forward", nn.Identity.forward),
+        (modeling_llama.LlamaMLP, "act_fn", staticmethod(torch.tanh)),
+    ],
+)
+def test_a_librarys_function_is_a_patch_even_if_it_was_there_before_any_engine(tmp_path, owner, name, replacement):
+    with patch.dict(_patches._first_seen, clear=True), patch.object(owner, name, replacement, create=True):
+        with small_engine(tiny(), store=tmp_path) as engine:
+            assert [run(engine, PROMPT).num_cached for _ in range(2)] == [0, 20]
+        assert not entries(tmp_path)
+
+
+def test_refresh_weights_finds_by_its_effect_what_no_look_at_the_model_shows(model, tmp_path):
+    with small_engine(model, store=tmp_path) as engine:
+        old, name = run(engine, PROMPT), engine.manager.model
+        engine.tiers.flush()
+        stored = entries(tmp_path)
+        with patch.object(torch, "rsqrt", torch.reciprocal):
+            engine.refresh_weights()
+            new, again = run(engine, PROMPT), run(engine, PROMPT)
+            assert (new.num_cached, again.num_cached) == (0, 20)
+            assert new.token_ids == expected(model, PROMPT) != old.token_ids
+            with patch.object(model.model.layers[0].self_attn, "scaling", 1.0):  # A new name must not hide it.
+                engine.refresh_weights()
+                run(engine, PROMPT)
+            assert engine.tiers.flush() and entries(tmp_path) == stored
+        engine.refresh_weights()
+        assert (run(engine, PROMPT).num_cached, engine.manager.model) == (20, name)
+
+
+def test_a_patch_that_paged_attention_would_bypass_is_refused_until_it_is_undone(model):
+    engine, eager = small_engine(model), modeling_llama.eager_attention_forward
+    old = run(engine, PROMPT)
+    sharp = patch.object(modeling_llama, "eager_attention_forward", lambda m, q, *a, **o: eager(m, q * 3, *a, **o))
+    with sharp, pytest.raises(StateError, match=r"has changed.*logits for a prefill differ"):
+        run(engine, PROMPT)
+    back = run(engine, PROMPT)
+    assert (back.num_cached, back.token_ids) == (20, old.token_ids)
+
+
+def test_a_buffer_that_the_forward_pass_writes_is_no_change_until_the_owner_writes_it(model):
+    def count(module, args, output):
+        module.seen += output.shape[1]
+
+    norm = model.model.norm
+    norm.register_buffer("seen", torch.zeros(()))
+    norm.register_forward_hook(count)
+    engine = small_engine(model, max_step_tokens=8)
+    before = int(norm.seen)
+    assert len(list(engine.stream([Request(PROMPT, max_new_tokens=5)]))) == 5
+    assert (int(norm.seen) - before, run(engine, PROMPT).num_cached) == (25, 20)
+    norm.seen.zero_()
+    assert run(engine, PROMPT).num_cached == 0
+
+
+@pytest.mark.parametrize(("max_step_tokens", "ends"), [(8, False), (64, True)])
+def test_a_request_fails_if_the_model_never_stays_the_same_until_its_next_token(model, max_step_tokens, ends):
+    engine = small_engine(model, max_step_tokens=max_step_tokens)
+    engine.submit(Request(PROMPT, max_new_tokens=12))
+    with ExitStack() if ends else pytest.raises(StateError, match="request 0: the model changes"):
+        for _ in range(12):
+            with mlp(model).register_forward_hook(functools.partial(steer)):
+                engine.step()
+    assert engine.num_unfinished == 0
+    assert_idle(engine)
+
+
 def test_the_cache_is_keyed_by_the_hook_objects_and_their_places(model):
     engine, first, second = small_engine(model), *(layer.mlp for layer in model.model.layers)
     hits = []
@@ -154,6 +226,7 @@ def test_a_hooked_model_keeps_its_host_tier_and_can_still_delete_a_tenant_from_t
         lambda layer: layer.lora_B["A"].register_forward_hook(steer),
         lambda layer: patch.object(layer.lora_A["A"], "forward", negated(layer.lora_A["A"].forward)),
         lambda layer: patch.dict(layer.lora_dropout._modules, A=nn.Tanh()),
+        lambda layer: patch.dict(layer.lora_dropout._modules, A=type(mlp(tiny()).act_fn)()),
     ],
 )
 def test_a_change_in_an_adapted_layer(tmp_path, change):
@@ -164,6 +237,33 @@ def test_a_change_in_an_adapted_layer(tmp_path, change):
             new, again = run(engine, PROMPT, adapter="A"), run(engine, PROMPT, adapter="A")
             assert (new.num_cached, again.num_cached) == (0, 20)
             assert new.token_ids == by_peft(model, "A") != old.token_ids
+        back = run(engine, PROMPT, adapter="A")
+        assert (back.num_cached, back.token_ids) == (20, old.token_ids)
+
+
+@pytest.mark.parametrize(
+    ("needs_refresh", "change"),
+    [
+        (True, lambda layer: patch.object(layer.input_layernorm.modules_to_save["A"], "variance_epsilon", 1.0)),
+        (False, lambda layer: patch.dict(layer.mlp.modules_to_save["A"]._modules, act_fn=nn.Identity())),
+        (True, lambda layer: patch.object(layer.self_attn.q_proj, "is_feedforward", True)),
+    ],
+)
+def test_a_change_to_an_adapter_that_its_version_does_not_cover(tmp_path, needs_refresh, change):
+    options = {"target_modules": ["q_proj"], "feedforward_modules": [], "modules_to_save": ["input_layernorm", "mlp"]}
+    model = peft.get_peft_model(tiny(head_dim=16), peft.IA3Config(init_ia3_weights=False, **options), "A").eval()
+    with small_engine(model, store=tmp_path) as engine:
+        notice = engine.refresh_weights if needs_refresh else lambda: None
+        old = run(engine, PROMPT, adapter="A")
+        engine.tiers.flush()
+        stored = entries(tmp_path)
+        with change(model.get_base_model().model.layers[0]):
+            notice()
+            new, again = run(engine, PROMPT, adapter="A"), run(engine, PROMPT, adapter="A")
+            assert (new.num_cached, again.num_cached) == (0, 20)
+            assert new.token_ids == expected(model, PROMPT) != old.token_ids
+            assert engine.tiers.flush() and entries(tmp_path) == stored
+        notice()
         back = run(engine, PROMPT, adapter="A")
         assert (back.num_cached, back.token_ids) == (20, old.token_ids)
 

@@ -39,6 +39,18 @@ def test_the_text_is_in_the_prompt_whichever_form_the_template_takes(prompt_of, 
     assert prompt_of(template(content), chat) == "system:Be brief.<end>assistant:Hello.<end>user:Why?<end>assistant:"
 
 
+def test_replies_and_tool_results_may_each_take_another_form(prompt_of):
+    chat = [{"role": role, "content": role.upper()} for role in ("user", "assistant", "tool")]
+    shown = prompt_of(template(BY_ROLE.replace("system", "tool")), chat)
+    assert shown == "user:USER<end>assistant:ASSISTANT<end>tool:TOOL<end>assistant:"
+
+
+def test_a_template_may_show_one_part_only_or_change_the_case(prompt_of):
+    first_part = "{% set c = messages[0].content %}{{ c if c is string else c[0].text }}"
+    assert prompt_of(first_part, [{"role": "user", "content": parts("Why?")}]) == "Why?"
+    assert prompt_of("{{ messages[0].content | upper }}", [{"role": "user", "content": "Why?"}]) == "WHY?"
+
+
 def test_a_template_may_leave_a_message_out_but_not_the_question(prompt_of):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
     assert prompt_of("{{ messages[-1].content }}", chat) == "Why?"

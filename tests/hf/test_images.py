@@ -201,6 +201,8 @@ def test_a_placeholder_that_the_model_generated_can_be_sent_back(vlm):
     for forgotten in (with_image, [{"role": "user", "content": [{"type": "image"}]}]):
         with pytest.raises(InvalidValueError, match="placeholders"):
             run(engine, forgotten)
+    with pytest.raises(InvalidValueError, match="placeholders"):
+        run(small_engine(vlm.model, vlm.processor.image_processor), with_image)
 
 
 def test_an_adapter_on_the_tower(vlm):

@@ -14,6 +14,7 @@ from prefixkv import Adapter, digest
 from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.hf._identity import checksum
 from prefixkv.hf._patches import find_hooks, own_methods, package_of
+from prefixkv.hf._structure import saved_copies
 from prefixkv.hf._survey import WRAPPED, Survey, overriding
 
 # These treat each token alone, and keep all their state in the layers that they wrap.
@@ -144,11 +145,11 @@ def _check_supported(name: str, config: Any) -> None:
 
 def _find_attached(modules: list[Any], survey: Survey) -> list[Any]:
     unusual = {cls for cls in set(map(type, modules)) - _PARTS if package_of(cls) != "peft"}
-    if unusual:
-        unusual -= {type(module) for _, module in survey.base}
+    # `Structure` compares the copies with their originals.
+    copied = {module for _, each in saved_copies(survey) for module in each.modules()} if unusual else set()
     found = find_hooks(modules)
     for module in modules:
-        if (methods := own_methods(module)) or type(module) in unusual:
+        if (methods := own_methods(module)) or (type(module) in unusual and module not in copied):
             found += [module, *methods.values()]
     return found
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable, Mapping
-from itertools import product
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count, product
 from typing import Any
 
 from prefixkv.errors import InvalidTypeError, InvalidValueError
@@ -14,7 +14,8 @@ from prefixkv.hf import _checks as check
 Message = Mapping[str, Any]
 
 # A marker that follows a `text` key is part of a list that the template has printed whole.
-_MARKER = re.compile(r"""(text['"]: ['"])?prefixkv(\d+)marker""")
+_MARKER = re.compile(r"""(text['"]: ['"])?prefixkv(\d+)marker""", re.IGNORECASE)
+_ROLES = ("system", "user", "assistant")  # Each may want a form of its own. All others share one.
 
 
 def inline_images(messages: Any) -> list[Any]:
@@ -73,12 +74,14 @@ def _fit_to_template(messages: list[Message], apply: Callable[[list[Message]], s
     Given the other form, a template drops the text or prints the list. It may want another form for each role. So the
     forms are tried with a marker in place of each text.
     """
-    marked = [_with_text(message, f"prefixkv{index}marker") for index, message in enumerate(messages)]
-    with_text = {index for index, message in enumerate(messages) if marked[index] is not message}
+    numbers = count()
+    marked, markers = zip(*(_mark(message, numbers) for message in messages))
+    kinds = [message["role"] if message["role"] in _ROLES else "other" for message in messages]
+    distinct_kinds, all_markers = list(dict.fromkeys(kinds)), set().union(*markers)
     choices: list[Callable[[Message], Message]] = [dict, _as_parts, _as_string]
     best: tuple[set[int], list[Any]] | None = None
-    for system, user, other in product(choices, repeat=3):
-        forms = [system if m["role"] == "system" else user if m["role"] == "user" else other for m in messages]
+    for chosen in product(choices, repeat=len(distinct_kinds)):
+        forms = [chosen[distinct_kinds.index(kind)] for kind in kinds]
         try:
             text = apply([form(message) for form, message in zip(forms, marked)])
         except Exception:
@@ -86,23 +89,29 @@ def _fit_to_template(messages: list[Message], apply: Callable[[list[Message]], s
         shown = {int(index) for in_list, index in _MARKER.findall(text) if not in_list}
         if best is None or len(shown) > len(best[0]):
             best = shown, forms
-        if shown == with_text:
+        if shown == all_markers:
             break
     if best is None:
         return messages
-    question = max((index for index in with_text if messages[index]["role"] == "user"), default=None)
-    if question is not None and question not in best[0]:
+    question = max((index for index, kind in enumerate(kinds) if kind == "user" and markers[index]), default=None)
+    if question is not None and not markers[question] <= best[0]:
         raise InvalidValueError(f"the chat template does not show the text of message {question}: pass text instead")
     return [form(message) for form, message in zip(best[1], messages)]
 
 
-def _with_text(message: Message, text: str) -> Message:
-    content = message.get("content")
+def _mark(message: Message, numbers: Iterator[int]) -> tuple[Message, set[int]]:
+    """The message with a marker in place of each text, and the markers' numbers."""
+    content, used = message.get("content"), set()
+
+    def marker() -> str:
+        used.add(number := next(numbers))
+        return f"prefixkv{number}marker"
+
     if isinstance(content, str):
-        return {**message, "content": text}
-    if isinstance(content, list | tuple) and any(part["type"] == "text" for part in content):
-        return {**message, "content": [{**part, "text": text} if part["type"] == "text" else part for part in content]}
-    return message
+        message = {**message, "content": marker()}
+    elif isinstance(content, list | tuple):
+        message = {**message, "content": [{**p, "text": marker()} if p["type"] == "text" else p for p in content]}
+    return message, used
 
 
 def _as_parts(message: Message) -> Message:

@@ -163,7 +163,7 @@ class Engine:
             if self._submitter.unfinished:
                 self._catch_up(interrupts)
             if self._submitter.unfinished:
-                self._loop.step(interrupts)
+                self._step(interrupts)
             interrupts.deliver()  # Now, and not once the deltas have been taken.
             return self._submitter.take()
 
@@ -221,7 +221,7 @@ class Engine:
 
         That is a part of a weight written through `.data`, the config, a module's plain attribute, or a hook's own
         state. It reads the whole model to derive a new `manager.model`, and drops the cache if that differs, as it
-        always does with hooks. Adapters need no call. Raises `StateError` as `generate` does.
+        always does with hooks. Adapters' weights and scalings need no call. Raises `StateError` as `generate` does.
         """
         with self._turn() as interrupts:
             self._catch_up(interrupts, refresh=True)
@@ -259,7 +259,7 @@ class Engine:
         """Follow what the model's owner has done since the last turn. This comes before any step."""
         self._loop.check_adapters()
         self._watch.check(interrupts, refresh=refresh)
-        if self._watch.identity is not self._identity:
+        if self._watch.identity is not self._identity:  # It may still be equal, as after a needless refresh.
             self._adopt(self._watch.identity)
 
     def _adopt(self, identity: Identity) -> None:
@@ -267,13 +267,13 @@ class Engine:
         self._runner.vision.clear()
         if identity != old:
             if self._caches:
-                self._rename(identity)
+                self._switch_cache(identity)
             self._loop.restart()
         if self._has_store and identity.local and not old.local:
             _logger.warning("the model has hooks or other code of its owner's, so the store is not used for it")
         self._identity = identity
 
-    def _rename(self, identity: Identity) -> None:
+    def _switch_cache(self, identity: Identity) -> None:
         manager, tiers = self._manager, self._tiers
         if manager.model != identity.shared:  # Under the same name, `clear` would empty the store.
             manager._rename(identity.shared)
@@ -304,10 +304,16 @@ class Engine:
         if not caller.has_news:
             self._catch_up(interrupts)
             while caller.unfinished and not caller.has_news:
-                self._loop.step(interrupts)
+                self._step(interrupts)
                 if self._turns.is_wanted:
                     break
         return caller.take(), not caller.unfinished
+
+    def _step(self, interrupts: Interrupts) -> None:
+        try:
+            self._loop.step(interrupts)
+        finally:
+            self._watch.accept_buffers()
 
     def _deltas(self, caller: Caller, tasks: list[Task]) -> Generator[Delta, None, None]:
         is_over = False

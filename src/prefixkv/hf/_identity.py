@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import secrets
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -35,27 +36,31 @@ def identify(model: Any, survey: Survey, changes: dict[str, Any]) -> str:
     return f"{model.config.model_type}@{digest(*fields).hex()}"
 
 
-def stamp(survey: Survey) -> object:
-    """Cheap, and changed by whatever torch records, and by any write to the whole of a weight or buffer.
+def stamp_weights(survey: Survey) -> object:
+    return len(survey.adapted), _stamp(weight for _, module in survey.base for weight in module._parameters.values())
+
+
+def stamp_buffers(survey: Survey) -> object:
+    return _stamp(each for _, module in survey.base if module._buffers for each in _lasting_buffers(module).values())
+
+
+def _stamp(tensors: Iterable[Tensor | None]) -> object:
+    """Cheap, and changed by whatever torch records, and by any write to the whole of a tensor.
 
     Fused optimizers, PEFT's merges, and writes through `.data` or in inference mode leave no record. So it also reads
-    a few values from the middle of each weight.
+    a few values from the middle of each.
     """
     marks, samples = [], []
     with torch.no_grad():
-        for _, module in survey.base:
-            for weight in (
-                *module._parameters.values(),
-                *(_lasting_buffers(module).values() if module._buffers else ()),
-            ):
-                if weight is None:
-                    continue
-                marks.append((weight.data_ptr(), 0 if weight.is_inference() else weight._version))
-                if type(weight) in (nn.Parameter, Tensor) and weight.is_contiguous():  # A subclass may pack its values.
-                    size = weight.numel()
-                    count = min(size, _SAMPLED)
-                    samples.append(weight.as_strided((count,), (1,), weight.storage_offset() + (size - count) // 2))
-    return len(survey.adapted), marks, checksum(samples)
+        for tensor in tensors:
+            if tensor is None:
+                continue
+            marks.append((tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version))
+            if type(tensor) in (nn.Parameter, Tensor) and tensor.is_contiguous():  # A subclass may pack its values.
+                size = tensor.numel()
+                count = min(size, _SAMPLED)
+                samples.append(tensor.as_strided((count,), (1,), tensor.storage_offset() + (size - count) // 2))
+    return marks, checksum(samples)
 
 
 def checksum(tensors: list[Tensor]) -> list[tuple[torch.dtype, int]]:

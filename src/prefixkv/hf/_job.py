@@ -113,6 +113,7 @@ class Job:
         self.tokens: list[int] = []
         self.drafts: list[int] = []  # The end of the sequence, not yet verified.
         self.may_draft = True
+        self.num_restarts = 0  # How often the model has changed under it since its last token.
         self.finish_reason: FinishReason | None = None
         self._text = text
         self._reported = 0
@@ -129,7 +130,7 @@ class Job:
             self._add(token)
             if token != draft or self.finish_reason:
                 break
-        self.drafts = []
+        self.drafts, self.num_restarts = [], 0
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason

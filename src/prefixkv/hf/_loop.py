@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from prefixkv.tiers import Tiers
 
 _MAX_SEQUENCES = 256  # In one step. It bounds the logits.
+_MAX_RESTARTS = 8  # Without a token between them. Such a request would never end.
+_KEEPS_CHANGING = (
+    "the model changes before its KV is computed, time after time: keep the same weights and hooks for several steps, "
+    "or raise max_step_tokens"
+)
 
 
 class Loop:
@@ -51,9 +56,13 @@ class Loop:
 
     def restart(self) -> None:
         """The model has changed, so what the running sequences have computed must be computed again."""
-        for sequence in self._queue:
-            if sequence.num_blocks:
+        for sequence, job in list(self._queue.items()):
+            if job in job.task.queued and sequence.num_blocks:
                 sequence.preempt()
+                job.num_restarts += 1
+                if job.num_restarts == _MAX_RESTARTS:
+                    self._fail(job.task, StateError(_KEEPS_CHANGING))
+        self._settle()
 
     def check_adapters(self) -> None:
         """Fail the tasks whose adapter has changed: new weights must not write under the old version."""

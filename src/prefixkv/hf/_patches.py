@@ -8,12 +8,13 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from functools import cache
 from operator import is_
 from types import FunctionType
 from typing import Any
 
+from torch.nn import functional
 from torch.nn.modules import module as torch_module
 from transformers import GenerationMixin, PreTrainedModel
 
@@ -73,27 +74,50 @@ def own_methods(instance: Any) -> dict[str, Any]:
     return found
 
 
-def shared_code(classes: Iterable[type], packages: Collection[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Each class, its bases, and the modeling files of `packages` that define them, with their namespaces."""
-    bases = dict.fromkeys(base for each in dict.fromkeys(classes) for base in each.__mro__ if base not in _FRAMEWORK)
-    files = dict.fromkeys(base.__module__ for base in bases if package_of(base) in packages)
-    for owner in (*bases, *(sys.modules[file] for file in files if ".modeling_" in file and file in sys.modules)):
-        yield owner, vars(owner)
+def with_bases(classes: Iterable[type]) -> list[type]:
+    return list({base: None for each in dict.fromkeys(classes) for base in each.__mro__ if base not in _FRAMEWORK})
+
+
+def source_modules(classes: Iterable[type], packages: Collection[str]) -> list[Any]:
+    """The Python modules whose functions these classes call: their modeling files, and `torch.nn.functional`."""
+    names = dict.fromkeys(cls.__module__ for cls in classes if package_of(cls) in packages)
+    return [functional, *(sys.modules[name] for name in names if ".modeling_" in name and name in sys.modules)]
+
+
+def callables_of(owners: Iterable[Any]) -> list[Any]:
+    return [code for owner in owners for code in filter(callable, vars(owner).values())]
 
 
 def find_patches(classes: Iterable[type], packages: Collection[str]) -> list[Any]:
-    """The methods and functions in `shared_code` that are not those that `packages` came with."""
-    patches = []
-    for owner, namespace in shared_code(classes, packages):
-        is_class = isinstance(owner, type)
-        if is_class and package_of(owner) not in packages:
-            continue
-        for name, code in list(namespace.items()):
-            if callable(code):
-                is_own = not isinstance(code, type) if is_class else name in _defined_names(owner)
-                if (is_own and is_foreign(code, packages)) or _first_seen.setdefault((owner, name), code) is not code:
-                    patches.append(code)
-    return patches
+    """The methods of these classes, and functions of their `source_modules`, that `packages` did not come with."""
+    classes = [cls for cls in with_bases(classes) if package_of(cls) in packages]
+    return [
+        code
+        for owner in (*classes, *source_modules(classes, packages))
+        for name, code in list(vars(owner).items())
+        if callable(code) and _is_patch(owner, name, code, packages)
+    ]
+
+
+def _is_patch(owner: Any, name: str, code: Any, packages: Collection[str]) -> bool:
+    if _first_seen.setdefault((owner, name), code) is not code:
+        return True
+    if isinstance(code, type) if isinstance(owner, type) else name not in _defined_names(owner):
+        return False  # A nested class or an import, which may come from anywhere.
+    return is_foreign(code, packages) or _is_misplaced(owner, name, getattr(code, "__func__", code))
+
+
+def _is_misplaced(owner: Any, name: str, code: Any) -> bool:
+    """Whether a library's function was defined somewhere else, and the owner's source does not put it here."""
+    origin, qualname = str(getattr(code, "__module__", None)), getattr(code, "__qualname__", "<")
+    if "<" in qualname or origin.startswith("transformers.integrations"):
+        return False  # A decorator has made it, or put it here.
+    is_class = isinstance(owner, type)
+    file = owner.__module__ if is_class else owner.__name__
+    if (origin, qualname) == (file, f"{owner.__qualname__}.{name}" if is_class else name):
+        return False
+    source = source_of(sys.modules.get(file))
+    return bool(source) and not re.search(rf"^\s*([A-Z]\w*\.)?{name}(: .*)? = ", source, re.MULTILINE)
 
 
 @cache
@@ -113,7 +137,7 @@ def _defined_names(python_module: Any) -> frozenset[str]:
 def _method_names(cls: type) -> frozenset[str]:
     inherited = {name for base in _FRAMEWORK for name in vars(base)} - {"forward"}
     names = {name for base in cls.__mro__ for name, value in vars(base).items() if isinstance(value, FunctionType)}
-    return frozenset(names - inherited | {"forward"} & set(dir(cls)))
+    return frozenset((names - inherited) | ({"forward"} & set(dir(cls))))
 
 
 def _active_hooks(tables: Iterable[dict[int, Any]]) -> list[Any]:

@@ -98,6 +98,13 @@ def probe(model: Any, configs: list[Any]) -> Shape:
     return Shape(*sizes.pop(), windows)
 
 
+def sample_activations(model: Any, configs: list[Any]) -> list[Tensor]:
+    """Each layer's queries and keys on a few tokens, and the last logits."""
+    tokens, positions = sample_tokens(model, _TOKENS), torch.arange(_TOKENS, device=model.device)
+    calls, logits = _trace(model, configs, PAGED, tokens, positions)
+    return [each.to("cpu", copy=True) for each in (*(x for call in calls for x in (call.q, call.k)), logits[0, -1])]
+
+
 def sample_tokens(model: Any, count: int) -> Tensor:
     """From the middle of the vocabulary, away from the special tokens at its ends."""
     vocab_size: int = model.config.get_text_config(decoder=True).vocab_size

@@ -20,7 +20,7 @@ from prefixkv.hf._agreement import check_agreement
 from prefixkv.hf._attention import PagedLayers, routed, text_configs
 from prefixkv.hf._encoding import Encoded
 from prefixkv.hf._interrupts import Interrupts
-from prefixkv.hf._probe import Shape, probe
+from prefixkv.hf._probe import Shape, probe, sample_activations
 from prefixkv.hf._scales import Scales
 from prefixkv.hf._support import check_architecture, unwrap
 from prefixkv.hf._survey import Survey, overriding
@@ -75,6 +75,10 @@ class Runner:
             self._compare(interrupts)
         except InvalidValueError as error:
             raise StateError(f"the model has changed, and now {error}") from error
+
+    def sample_activations(self) -> list[Tensor]:
+        with self._inference(None):
+            return sample_activations(self.model, self.configs)
 
     def forward(
         self, pool: KVPool, layout: Layout, inputs: list[Encoded], rows: list[int], interrupts: Interrupts

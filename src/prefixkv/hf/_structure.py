@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -21,19 +22,17 @@ from prefixkv.hf._survey import Survey
 
 # Where and when a model was saved does not change its KV. The weights carry the dtype.
 _INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "architectures", "dtype", "use_cache"}
-WITHOUT_EFFECT = {
+INERT_ATTRIBUTES = {
     *vars(nn.Module()),
     # For loading, training and `model.generate`.
+    *("_is_hf_initialized", "name_or_path", "all_tied_weights_keys", "extra_repr", "vocab_size", "padding_idx"),
     *(
-        "_is_hf_initialized",
-        "name_or_path",
-        "all_tied_weights_keys",
         "loss_type",
-        "extra_repr",
-        "vocab_size",
-        "padding_idx",
+        "attention_dropout",
+        "gradient_checkpointing",
+        "_gradient_checkpointing_func",
+        "_compiled_call_impl",
     ),
-    *("gradient_checkpointing", "_gradient_checkpointing_func", "_compiled_call_impl"),
     *("generation_config", "prepare_inputs_for_generation"),
     # What a forward pass notes for the next.
     *("rope_deltas", "max_seq_len_cached"),
@@ -41,6 +40,8 @@ WITHOUT_EFFECT = {
 # `quantization_config` stands for the layers that these swap in.
 _QUANTIZERS = ("transformers.integrations", "bitsandbytes", "gptqmodel", "awq", "hqq", "optimum", "compressed_tensors")
 _MAX_DEPTH = 6
+
+_first_settings: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()  # Of each PEFT layer.
 
 
 def describe_config(config: Any) -> Any:
@@ -55,6 +56,13 @@ def own_packages(model: Any) -> frozenset[str]:
     """The packages whose code the name of the model's class stands for. A script's or function's class names none."""
     is_installed = package_of(type(model)) != "__main__" and "<locals>" not in type(model).__qualname__
     return LIBRARIES | {package_of(type(model))} if is_installed else LIBRARIES
+
+
+def saved_copies(survey: Survey) -> Iterator[tuple[Any, Any]]:
+    """Each module that an adapter has its own copy of, by PEFT's `modules_to_save`, with that copy."""
+    for _, layer in survey.adapted:
+        if "modules_to_save" in layer._modules:
+            yield from ((layer.original_module, each) for each in layer.modules_to_save.values())
 
 
 class Structure:
@@ -75,6 +83,12 @@ class Structure:
         self.unnamed = find_patches([type(module) for _, module in (*modules.items(), *survey.adapted)], self._packages)
         for path, module in modules.items():
             self._compare(path, module, built.get(path))
+        # An adapter's version covers its weights and scalings only, so other changes to it have no name.
+        self.unnamed += [layer for _, layer in survey.adapted if _has_new_settings(layer)]
+        self.unnamed += [each for source, each in saved_copies(survey) if self._outline(each) != self._outline(source)]
+
+    def _outline(self, module: Any) -> list[Any]:
+        return [(path, type(part), self._describe(_attributes(part), [])) for path, part in Survey(module).base]
 
     def _compare(self, path: str, module: Any, built: Any) -> None:
         cls = type(module)
@@ -149,12 +163,19 @@ def _children(module: Any) -> list[str]:
 
 
 def _attributes(module: Any) -> dict[str, Any]:
-    names, cls = vars(module).keys() - WITHOUT_EFFECT, type(module)
+    names, cls = vars(module).keys() - INERT_ATTRIBUTES, type(module)
     if isinstance(module, PreTrainedModel):  # It keeps much about loading and sharding.
         framework = (PreTrainedModel, GenerationMixin)
         names = {name for name in names if name[0] != "_" and not any(hasattr(each, name) for each in framework)}
     plain = {name: vars(module)[name] for name in names if not inspect.isfunction(getattr(cls, name, None))}
     return plain | own_methods(module)
+
+
+def _has_new_settings(layer: Any) -> bool:
+    """Whether a PEFT layer's own flags and numbers differ from those that it was first seen with."""
+    public = ((name, value) for name, value in _attributes(layer).items() if name[0] != "_")
+    settings = {name: value for name, value in public if isinstance(value, int | float | str)}
+    return any(settings.get(name) != value for name, value in _first_settings.setdefault(layer, settings).items())
 
 
 def _is_read(cls: type, name: str) -> bool:

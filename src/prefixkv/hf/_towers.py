@@ -28,6 +28,10 @@ class Tower(ABC):
     def length(self, tile: Pixels) -> int:
         """The number of placeholders that the tile fills."""
 
+    def usual_length(self) -> int | None:
+        """That of a tile of the size in the config, if tiles have one size."""
+        return None
+
     def positions(self, tokens: NDArray[np.int32], spans: list[Media], grids: list[Tensor]) -> NDArray[np.int64] | None:
         """The prompt's RoPE positions, `[3, len(tokens)]`, if they are not its KV positions."""
         return None
@@ -50,9 +54,16 @@ class _Idefics3(Tower):
         return [{name: tensor[:, i : i + 1] for name, tensor in tensors.items()} for i in range(count)]
 
     def length(self, tile: Pixels) -> int:
+        return self._count_tokens(*tile["pixel_values"].shape[-2:])
+
+    def usual_length(self) -> int:
+        side = self._model.config.vision_config.image_size
+        return self._count_tokens(side, side)
+
+    def _count_tokens(self, height: int, width: int) -> int:
         config = self._model.config
-        height, width = (side // config.vision_config.patch_size for side in tile["pixel_values"].shape[-2:])
-        return int(height * width // config.scale_factor**2)
+        patch = config.vision_config.patch_size
+        return int((height // patch) * (width // patch) // config.scale_factor**2)
 
 
 class _Qwen2VL(Tower):

@@ -126,7 +126,7 @@ class Vision:
             raise InvalidValueError("the prompt has video placeholders, and the engine handles only images")
         runs = _find_runs(tokens, self._placeholder)
         needed = [length for picture in pictures for length in picture.outline.lengths]
-        usual = {*needed, getattr(self._processor, "image_seq_len", None)}
+        usual = {*needed, getattr(self._processor, "image_seq_len", None), self._tower and self._tower.usual_length()}
         found = [(at, length) for at, length in runs if length in usual or (at and tokens[at - 1] == self._start)]
         if [length for _, length in found] != needed:
             raise InvalidValueError(

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefixkv.hf._attention import custom_attention
-from prefixkv.hf._identity import identify, stamp
+from prefixkv.hf._baseline import Baseline
+from prefixkv.hf._identity import identify, stamp_buffers, stamp_weights
 from prefixkv.hf._interrupts import Interrupts
-from prefixkv.hf._patches import find_global_hooks, find_hooks, same_objects, shared_code
+from prefixkv.hf._patches import callables_of, find_global_hooks, find_hooks, same_objects, source_modules, with_bases
 from prefixkv.hf._runner import Runner
-from prefixkv.hf._structure import WITHOUT_EFFECT, Structure, describe_config, own_packages
+from prefixkv.hf._structure import INERT_ATTRIBUTES, Structure, describe_config, own_packages, saved_copies
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,13 @@ class Identity:
 
 
 class Watch:
-    """Takes a quick look at the model on each call, and a full one if that finds a change.
+    """Takes a quick look at the model on each call, and does more only for what has changed.
+
+    | A change to | Makes it |
+    |---|---|
+    | parts: modules, configs, functions of the modeling files | repeat the constructor's tests, and all below |
+    | weights, buffers or methods | read the whole model for a new shared name, and the row below |
+    | hooks | give a new local name |
 
     It holds on to the objects that it saw last, so a new object can never be taken for an old one at its address.
     """
@@ -33,13 +40,18 @@ class Watch:
     identity: Identity
 
     def __init__(self, runner: Runner, reads_weights: bool, interrupts: Interrupts) -> None:
-        self._runner, self._reads_weights = runner, reads_weights
-        self._modules = self._find_modules()  # As the runner examined them.
-        self._examined: object = None
-        self._stamp: object = None
-        self._code: list[Any] = []
-        self._attached: list[Any] = []
-        self._shared, self._has_unnamed, self._must_refresh = "", False, False
+        self._runner, self._reads_weights, self._baseline = runner, reads_weights, Baseline()
+        # What the last quick look found.
+        self._parts = self._find_parts()
+        self._weights: object = None
+        self._buffers: object = None
+        self._methods: list[Any] = []
+        self._hooks: list[Any] = []
+        # What the last full look found.
+        self._shared, self._has_unnamed = "", False
+        self._tested_settings: object = None  # `None` if the tests have run since.
+        # What is still to do. These outlast an exception.
+        self._must_name, self._must_refresh = True, False
         self.check(interrupts)
 
     def check(self, interrupts: Interrupts, *, refresh: bool = False) -> None:
@@ -47,57 +59,66 @@ class Watch:
 
         With `refresh`, look at all that a quick look misses. What a hook's own state does cannot be seen even then.
         """
-        runner = self._runner
+        runner, survey = self._runner, self._runner.survey
         self._must_refresh |= refresh
-        if not same_objects(modules := self._find_modules(), self._modules):
-            self._stamp = None
+        if not same_objects(parts := self._find_parts(), self._parts):
+            self._must_name = True
             runner.examine_again(interrupts)
-            self._modules, self._examined = modules, None
-        now, code, attached = stamp(runner.survey), self._find_code(), self._find_attached()
-        if self._must_refresh or now != self._stamp or not same_objects(code, self._code):
-            self._stamp = None
-            self._name(interrupts)
-            self._stamp, self._code, self._must_refresh = stamp(runner.survey), code, False
-        elif same_objects(attached, self._attached):
+            self._parts, self._tested_settings = parts, None
+        methods, hooks = self._find_methods(), self._find_hooks()
+        has_new_values = (stamp_weights(survey), stamp_buffers(survey)) != (self._weights, self._buffers)
+        self._must_name |= self._must_refresh or has_new_values or not same_objects(methods, self._methods)
+        if self._must_name:
+            self._name(interrupts, has_hooks=bool(hooks))
+            self._weights, self._buffers, self._methods = stamp_weights(survey), stamp_buffers(survey), methods
+            self._must_name = self._must_refresh = False
+        elif same_objects(hooks, self._hooks):
             return
-        self._attached = attached
-        is_local = attached or self._has_unnamed or not self._reads_weights
+        self._hooks = hooks
+        is_local = hooks or self._has_unnamed or not self._reads_weights
         self.identity = Identity(self._shared, f"{self._shared}+{secrets.token_hex(16)}" if is_local else None)
 
-    def _name(self, interrupts: Interrupts) -> None:
+    def accept_buffers(self) -> None:
+        """Call after a forward pass. What that writes to buffers, such as statistics, is no change by the owner."""
+        self._buffers = stamp_buffers(self._runner.survey)
+
+    def _name(self, interrupts: Interrupts, has_hooks: bool) -> None:
         runner = self._runner
         with interrupts.allowed():
             structure = Structure(runner.model, runner.survey)
         settings = describe_config(runner.model.config), structure.changes
-        if self._examined is None:
-            self._examined = settings
-        elif self._must_refresh and settings != self._examined:
+        if self._tested_settings is None:
+            self._tested_settings = settings
+        elif self._must_refresh and settings != self._tested_settings:
             runner.examine_again(interrupts)
-            self._examined = settings
-        with interrupts.allowed():
-            shared = identify(runner.model, runner.survey, structure.changes) if self._reads_weights else ""
-        self._shared, self._has_unnamed = shared, bool(structure.unnamed)
+            self._tested_settings = settings
+        if self._reads_weights:
+            with interrupts.allowed():
+                self._shared = identify(runner.model, runner.survey, structure.changes)
+            if not has_hooks and not structure.unnamed:
+                self._baseline.compare(self._shared, runner.sample_activations())
+        self._has_unnamed = bool(structure.unnamed) or self._baseline.differs
 
-    def _find_modules(self) -> list[Any]:
-        modules = [module for _, module in self._runner.survey.base]
-        configs = [vars(module).get("config") for module in modules]
-        return [*modules, *map(type, modules), *configs, *custom_attention(self._runner.configs)]
+    def _find_parts(self) -> list[Any]:
+        """Paged attention takes the place of some functions, so only the tests can tell if a patch to those is lost."""
+        runner = self._runner
+        modules = [module for _, module in runner.survey.base]
+        classes, configs = list(map(type, modules)), [vars(module).get("config") for module in modules]
+        functions = callables_of(source_modules(with_bases(classes), own_packages(runner.model)))
+        return [*modules, *classes, *configs, *functions, *custom_attention(runner.configs)]
 
-    def _find_code(self) -> list[Any]:
-        """The functions that the modules call, whether they are kept in an instance, a class or a Python module."""
-        model, survey = self._runner.model, self._runner.survey
-        code = []
+    def _find_methods(self) -> list[Any]:
+        """The functions that the modules keep in an instance or a class, and the classes in adapters' copies."""
+        survey, found = self._runner.survey, []
         for _, module in survey.base:
             attributes = vars(module)
-            for name in attributes.keys() - WITHOUT_EFFECT:
+            for name in attributes.keys() - INERT_ATTRIBUTES:
                 if callable(attributes[name]):
-                    code += [module, name, attributes[name]]
-        classes = [type(module) for _, module in (*survey.base, *survey.adapted)]
-        for _, namespace in shared_code(classes, own_packages(model)):
-            code += filter(callable, namespace.values())
-        return code
+                    found += [module, name, attributes[name]]
+        found += [type(module) for _, copy in saved_copies(survey) for module in copy.modules()]
+        return found + callables_of(with_bases(type(module) for _, module in (*survey.base, *survey.adapted)))
 
-    def _find_attached(self) -> list[Any]:
+    def _find_hooks(self) -> list[Any]:
         runner = self._runner
         hooks = find_hooks(module for _, module in runner.survey.base)
         return [*find_global_hooks(), *hooks, *runner.adapters.find_attached(runner.survey)]
