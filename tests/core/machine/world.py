@@ -70,7 +70,7 @@ class World:
         self.epochs = Counter()
         self.seen = [([0] * size, [])]
         self.must_hit = set()
-        self.turns = WeakKeyDictionary()  # The length from which each may again preempt to be let in.
+        self.forced_entries = WeakKeyDictionary()  # The lengths at which each preempted others to be let in.
         self.victims = set()  # Those that `plan` preempted, and that hold nothing since.
 
     def check(self):
@@ -177,13 +177,12 @@ class World:
             if set(holders) <= set(sequences[sequences.index(first) :]):
                 waits_for_ids = first in step.waiting and self.live[first].unknown and first._state.is_victim
                 has_no_room_to_copy = first in step.preempted and (len(first) - before[first][1]) % self.size
-                has_had_its_turn = len(first) < self.turns.get(first, 0) and (
-                    step.sequences or step.waiting or step.preempted
-                )
-                is_excused = waits_for_ids or has_no_room_to_copy or has_had_its_turn
+                others_got_on = step.sequences or step.waiting or step.preempted
+                is_thrashing = sum(len(first) < length + 16 for length in self.forced_entries.get(first, ())) >= 4
+                is_excused = waits_for_ids or has_no_room_to_copy or (is_thrashing and others_got_on)
                 assert first in step.sequences or is_excused, "the first did not get on"
         if step.preempted and eager and not before[eager[0]][0]:
-            self.turns[eager[0]] = len(eager[0]) + 16
+            self.forced_entries.setdefault(eager[0], []).append(len(eager[0]))
         self.check_victims(step, [seq for seq in sequences if seq in holders], preempt)
         assert self.manager.stats().preemptions == stats.preemptions + len(step.preempted)
         self.check_queue(step, hits, unwanted)

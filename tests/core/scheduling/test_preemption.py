@@ -105,7 +105,7 @@ def test_requests_that_take_turns_at_the_front_do_not_thrash(order, count):
         with manager.plan(batch, max_tokens=32, preempt=True) as step:
             step.append([7] * len(step.ready))
         computed += len(step.token_ids)
-        assert step.sequences and computed <= 3 * count * 192
+        assert step.sequences and computed <= 5 * count * 192  # Once, and again for four forced entries.
         for seq in step.ready:
             if len(seq) == 192:
                 batch.remove(seq)
@@ -113,9 +113,13 @@ def test_requests_that_take_turns_at_the_front_do_not_thrash(order, count):
 
 
 @pytest.mark.parametrize(("gain", "other_runs", "gets_on"), [(15, True, False), (16, True, True), (0, False, True)])
-def test_the_first_preempts_to_be_let_in_again_once_it_has_grown_or_nobody_else_runs(gain, other_runs, gets_on):
+def test_the_first_forces_a_fifth_entry_only_once_it_has_grown_or_nobody_else_runs(gain, other_runs, gets_on):
     manager = make(8)
     with start(manager, ids(1, 24)) as other, manager.open(ids(31, 42)) as seq:
+        for _ in range(3):
+            assert run(manager, seq, other, preempt=True).preempted == [other]
+            seq.preempt()
+            assert run(manager, other).sequences == [other]
         assert run(manager, seq, other, preempt=True).preempted == [other]
         seq.append([7] * gain)
         assert run(manager, other, seq, preempt=True).preempted == [seq]

@@ -215,7 +215,7 @@ class Lifecycle:
 
     def _twin(self, state: SequenceState, fork: bool) -> SequenceState:
         twin = state.copy(
-            replace(state.ticket, is_fork=True, preempted=False, next_turn_length=0) if fork else state.ticket
+            replace(state.ticket, is_fork=True, preempted=False, num_forced_entries=0) if fork else state.ticket
         )
         for flight in self.pipeline.flights:
             lengths = flight.lengths_before_append()

@@ -23,7 +23,7 @@ from prefixkv.core.scheduling.admission import Quote, quote
 from prefixkv.core.scheduling.flight import Claims, Swap
 from prefixkv.core.scheduling.holdings import Holdings
 from prefixkv.core.scheduling.lifecycle import Lifecycle
-from prefixkv.core.scheduling.preemption import TURN_TOKENS, Preemption, count_headroom
+from prefixkv.core.scheduling.preemption import Preemption, count_forced_entry, count_headroom, may_force_entry
 from prefixkv.core.scheduling.state import NO_ROOM, Batch, Rows, SequenceState
 from prefixkv.core.scheduling.tables import BlockTables
 from prefixkv.core.values.content import Content
@@ -153,7 +153,6 @@ class Plan:
     def _admit(self, place: int, state: SequenceState, cap: int, whole: list[Range]) -> None:
         planner, fetcher, headroom = self._planner, self._planner.fetcher, 0
         is_first = self._is_first()
-        has_turn = len(state.tokens) >= state.ticket.next_turn_length
         if state.is_victim:
             if state.unknown:  # They would now be in the middle of a chunk, where the host does not expect them.
                 self.waiting.append(place)
@@ -174,7 +173,7 @@ class Plan:
             elif offer.peak > spare:
                 if not (self._preempts and is_first):
                     self._starve(place)
-                elif self._find_room_to_start(place, state, offer, spare, has_turn):
+                elif self._force_entry(place, state, offer, spare):
                     continue
             elif fetcher is not None and self._fetches(fetcher, state, offer, spare):
                 self.waiting.append(place)
@@ -182,14 +181,15 @@ class Plan:
                 self.admitted[state] = len(state.tokens)
             return
 
-    def _find_room_to_start(self, place: int, state: SequenceState, offer: Quote, spare: int, has_turn: bool) -> bool:
+    def _force_entry(self, place: int, state: SequenceState, offer: Quote, spare: int) -> bool:
         """`_find_room` for the first sequence, which alone may preempt while it holds nothing."""
         # A partial hit takes a column more than its sequence needs, and can be given up.
         slack = self._geometry.groups if offer.hit.length % self._geometry.block_size else 0
-        victims_from = place + 1 if has_turn else len(self.starts)
+        has_begun = bool(self.preempted)  # Nobody comes before it, so the victims so far are its own.
+        victims_from = place + 1 if has_begun or may_force_entry(state) else len(self.starts)
         has_preempted = self._find_room(place, offer.peak - spare, victims_from, slack=slack)
-        if has_preempted:
-            state.ticket.next_turn_length = len(state.tokens) + TURN_TOKENS
+        if has_preempted and not has_begun:
+            count_forced_entry(state)
         return has_preempted
 
     def _is_first(self) -> bool:

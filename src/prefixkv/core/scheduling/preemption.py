@@ -15,12 +15,9 @@ from prefixkv.core.values.tokens import Ints
 
 # More would spare some recomputing, but leave the batch smaller for longer.
 _HEADROOM_TOKENS = 4
-
-TURN_TOKENS = 16
-"""A request that has preempted to be let in must gain so many tokens before it does so again.
-
-Otherwise two that take turns at the front of the list would throw away each other's prefill for ever.
-"""
+# Two requests that take turns at the front of the list would throw away each other's prefill for ever. So one may
+# preempt to be let in only so many times, until it has gained so many tokens.
+_MAX_FORCED_ENTRIES, _PROGRESS_TOKENS = 4, 16
 
 
 class Preemption:
@@ -76,6 +73,18 @@ class Preemption:
         return holds if tail is None or self._index.allocator.any_indexed(tail) else [*holds, tail]
 
 
+def may_force_entry(state: SequenceState) -> bool:
+    """Whether a sequence that is first in the list, and holds nothing, may preempt others to be let in."""
+    return state.ticket.num_forced_entries < _MAX_FORCED_ENTRIES or _has_progressed(state)
+
+
+def count_forced_entry(state: SequenceState) -> None:
+    ticket = state.ticket
+    if not ticket.num_forced_entries or _has_progressed(state):
+        ticket.num_forced_entries, ticket.forced_entry_length = 0, len(state.tokens)
+    ticket.num_forced_entries += 1
+
+
 def count_headroom(geometry: Geometry, victim: SequenceState, lengths: NDArray[np.int64]) -> int:
     """The blocks that `victim`, and sequences of these lengths, take for their next few tokens.
 
@@ -85,6 +94,10 @@ def count_headroom(geometry: Geometry, victim: SequenceState, lengths: NDArray[n
     lengths = np.append(lengths[lengths > 0], len(victim.tokens))
     later = lengths + _HEADROOM_TOKENS + num_drafts
     return (_count_columns(geometry, later) - _count_columns(geometry, lengths)) * geometry.groups
+
+
+def _has_progressed(state: SequenceState) -> bool:
+    return len(state.tokens) >= state.ticket.forced_entry_length + _PROGRESS_TOKENS
 
 
 def _released_at_commit(geometry: Geometry, pipeline: Pipeline) -> Iterator[Ints]:

@@ -11,6 +11,7 @@ from prefixkv.core.eviction.leases import Leases
 from prefixkv.core.scheduling.flight import Flight
 from prefixkv.core.scheduling.layout import Layout
 from prefixkv.core.scheduling.planner import Plan, Planner
+from prefixkv.core.scheduling.preemption import may_force_entry
 from prefixkv.core.scheduling.state import Batch, SequenceState
 from prefixkv.core.scheduling.tables import BlockTables
 from prefixkv.core.stats import Counters
@@ -70,9 +71,9 @@ class Scheduler:
         plan = Plan(planner, batch, starts, ends, budget, preempts)
         plan.run(places, caps, stop)
         if preempts and plan.starved and not (plan.num_running or plan.waiting or plan.preempted):
-            first = batch.states[plan.starved[0]].ticket
-            if first.next_turn_length and not planner.pipeline.flights:  # Nobody else uses the turn that it waits for.
-                first.next_turn_length = 0
+            first = batch.states[plan.starved[0]]
+            if not may_force_entry(first) and not planner.pipeline.flights:  # It is held back for nobody's good.
+                first.ticket.num_forced_entries -= 1
                 return self.plan(batch, budget, caps, preempts)
         return self._pack(batch, plan, lengths)
 

@@ -140,7 +140,9 @@ class Ticket:
     is_fork: bool = False
     is_loader: bool = False
     preempted: bool = False
-    next_turn_length: int = 0  # From this length on it may preempt others to be let in.
+    # How often it has preempted others to be let in, and its length at the first of those times.
+    num_forced_entries: int = 0
+    forced_entry_length: int = 0
     note: Any = None
 
 
