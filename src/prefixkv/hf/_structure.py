@@ -26,14 +26,8 @@ INERT_ATTRIBUTES = {
     *vars(nn.Module()),
     # For loading, training and `model.generate`.
     *("_is_hf_initialized", "name_or_path", "all_tied_weights_keys", "extra_repr", "vocab_size", "padding_idx"),
-    *(
-        "loss_type",
-        "attention_dropout",
-        "gradient_checkpointing",
-        "_gradient_checkpointing_func",
-        "_compiled_call_impl",
-    ),
-    *("generation_config", "prepare_inputs_for_generation"),
+    *("loss_type", "attention_dropout", "gradient_checkpointing", "_gradient_checkpointing_func"),
+    *("_compiled_call_impl", "generation_config", "prepare_inputs_for_generation"),
     # What a forward pass notes for the next.
     *("rope_deltas", "max_seq_len_cached"),
 }

@@ -218,13 +218,14 @@ class Plan:
                 return
             tail = state.table[start // self._geometry.block_size * self._geometry.groups :] if must_copy else None
             # If only the copy does not fit, the first sequence is the last victim: it comes back without the block.
-            is_last_victim = must_copy and self._is_first() and not self._has_work_in_flight()
+            is_quiet = not (self._planner.pipeline.flights or self._transfers_hold_blocks())
+            is_last_victim = must_copy and is_quiet and self._is_first()
             if not self._find_room(place, short, place if is_last_victim else place + 1, tail):
                 return
 
-    def _has_work_in_flight(self) -> bool:
+    def _transfers_hold_blocks(self) -> bool:
         fetcher = self._planner.fetcher
-        return bool(self._planner.pipeline.flights or (fetcher is not None and fetcher.held()))
+        return fetcher is not None and fetcher.holds_blocks
 
     def _could_hit_more(self, state: SequenceState, start: int) -> bool:
         """Whether it is between two chunks of a prefill, with all that it has computed published."""
@@ -343,8 +344,7 @@ class Plan:
 
     def _starve(self, place: int) -> None:
         # Blocks that transfers hold come back by themselves, so the host must not preempt for them.
-        fetcher = self._planner.fetcher
-        (self.waiting if fetcher is not None and fetcher.holds_blocks else self.starved).append(place)
+        (self.waiting if self._transfers_hold_blocks() else self.starved).append(place)
         self._block(place)
 
     def _find_room(self, place: int, short: int, victims_from: int, tail: Ints | None = None, slack: int = 0) -> bool:

@@ -53,16 +53,22 @@ class Preemption:
         holders = (self._lengths[first:].nonzero()[0] + first).tolist()
         if not holders or short > self._max_freed:
             return None
-        holds, count = self._ending_holds(in_transfers, tail), 1
-        while first != self._satisfiable_place:  # The last one is usually enough, so start there and double.
-            freed = self._count_freed(holds + [self._states[place].table for place in holders[-count:]])
-            if freed >= short:
-                self._satisfiable_place = first
-            elif count >= len(holders):
+        if first != self._satisfiable_place:
+            freed = self._count_freed_by_last(holders, short, self._ending_holds(in_transfers, tail))
+            if freed < short:
                 self._max_freed = freed
                 return None
-            count *= 2
+            self._satisfiable_place = first
         return int(holders[-1])
+
+    def _count_freed_by_last(self, holders: list[int], enough: int, ending_holds: list[Ints]) -> int:
+        """What the last 1, 2, 4 and so on of `holders` would free, until that is `enough` or all are counted."""
+        count = 1
+        while True:
+            freed = self._count_freed(ending_holds + [self._states[place].table for place in holders[-count:]])
+            if freed >= enough or count >= len(holders):
+                return freed
+            count *= 2
 
     def _count_freed(self, holds: list[Ints]) -> int:
         index = self._index
