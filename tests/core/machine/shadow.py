@@ -1,5 +1,6 @@
 """A stand-in for a device. Each slot holds a fingerprint of everything that its KV would depend on."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from prefixkv import AllCleared, BlocksStored, Media
 from prefixkv.core.values.hashing import chain, root_hash
+from tests.core.machine.oracle import first_read
 
 JUNK = -1
 
@@ -22,6 +24,7 @@ class Truth:
     store: bool
     max_cached: object
     most_computed: int = 0
+    sure_limit: float = math.inf  # Drafts and a cut span can keep a hit from going further.
     unknown: list = field(default_factory=list)
     prints: list = field(default_factory=list)
     epochs: Counter = field(default_factory=Counter)
@@ -36,13 +39,22 @@ class Truth:
     def truncate(self, length):
         del self.tokens[length:], self.prints[length:]
         self.unknown = [position for position in self.unknown if position < length]
-        if any(span.start < length < span.start + span.length for span in self.media):
-            self.store = False
+        for span in self.media:
+            if span.start < length < span.start + span.length:
+                self.store, self.sure_limit = False, min(self.sure_limit, span.start)
         self.media = [
             Media(span.start, min(span.length, length - span.start), span.digest, span.atomic)
             for span in self.media
             if span.start < length
         ]
+
+    def atomic_spans(self):
+        return [(span.start, span.start + span.length) for span in self.media if span.atomic]
+
+    def hit_limit(self):
+        """How far a hit is certainly allowed to go."""
+        cap = math.inf if self.max_cached is None else self.max_cached
+        return max(0, min(min([len(self.tokens), *self.unknown]) - 1, cap, self.sure_limit))
 
     def fingerprints(self, end):
         epochs, name = self.epochs, self.adapter and self.adapter.name
@@ -58,10 +70,10 @@ class Truth:
 
 
 class Device:
-    def __init__(self, num_blocks, block_size, windows):
+    def __init__(self, num_blocks, block_size, groups):
         self.pool = np.full((num_blocks, block_size), JUNK, np.int64)
         self.block_size = block_size
-        self.windows = windows
+        self.groups = groups
         self.tier = {}
 
     def run(self, layout, fingerprints):
@@ -70,17 +82,17 @@ class Device:
         sources, destinations = layout.copies.T
         assert not set(sources) & set(destinations)
         self.pool[destinations] = self.pool[sources]
-        written = np.concatenate([layout.slots(group) for group in range(len(self.windows))])
+        written = np.concatenate([layout.slots(group) for group in range(len(self.groups))])
         assert len(set(written.tolist())) == len(written), "two tokens share a slot"
-        for group in range(len(self.windows)):
+        for group in range(len(self.groups)):
             for at, prints in enumerate(fingerprints):
                 rows = slice(bounds[at], bounds[at + 1])
                 flat[layout.slots(group)[rows]] = prints[layout.positions[rows]] ^ group
-        for group, window in enumerate(self.windows):
+        for group, kind in enumerate(self.groups):
             tables, (indptr, indices, last_page_len) = layout.block_tables(group), layout.csr(group)
             assert tables.dtype == np.int32 and tables.min(initial=0) >= 0
             for at, prints in enumerate(fingerprints):
-                first = max(0, layout.positions[bounds[at]] - window + 1) if window else 0
+                first = first_read(kind, layout.positions[bounds[at]])
                 context = self.pool[tables[at]].reshape(-1)[first : len(prints)]
                 assert np.array_equal(context, prints[first:] ^ group), "wrong KV was read"
                 pages = indices[indptr[at] : indptr[at + 1]]
@@ -90,7 +102,7 @@ class Device:
     def crash(self, layout):
         """A forward that failed: its slots, and the destinations of its copies, hold anything."""
         self.pool[layout.copies[:, 1]] = JUNK
-        for group in range(len(self.windows)):
+        for group in range(len(self.groups)):
             self.pool.reshape(-1)[layout.slots(group)] = JUNK
 
     def transfer(self, transfer, works):

@@ -1,4 +1,5 @@
 from contextlib import ExitStack
+from pkgutil import resolve_name
 from unittest.mock import patch
 
 import pytest
@@ -70,4 +71,64 @@ def test_a_planted_bug_is_caught(bug):
     target, replacement = PLANTED_BUGS[bug]
     with patch(f"prefixkv.core.{target}", replacement), pytest.raises((AssertionError, InvariantError)):
         for seed in range(0, 3000, 3):
+            run_episode(seed)
+
+
+def wrapped(target, change):
+    """The method `target`, run through `change(method, *arguments)`."""
+    method = resolve_name(f"prefixkv.core.{target}")
+    return target, lambda *arguments: change(method, *arguments)
+
+
+def never(*arguments):
+    return 0
+
+
+def one_more(method, self, node, count):
+    return method(self, node, count + 3)
+
+
+def skip_atomic(method, geometry, content, table, columns):
+    return 0 if content.atomic_ranges() else method(geometry, content, table, columns)
+
+
+def after_no_eviction(method, self, state, *rest):
+    return None if self._counters.evicted_blocks else method(self, state, *rest)
+
+
+# None of these gives a wrong read. Each has the message of the check that must catch it.
+LOST_HITS = {
+    "no falling back to an earlier window": (
+        *wrapped(
+            "cache.matching.resume_column", lambda f, g, c, t, n: f(g, c, t, n) * (f(g, c, t, n) == n or bool(c.spans))
+        ),
+        "was missed",
+    ),
+    "no hit beside an atomic span": (*wrapped("cache.matching.resume_column", skip_atomic), "was missed"),
+    "no partial hit": ("cache.matching.closest_continuation", lambda *args: (0, None), "was missed"),
+    "no publishing after an eviction": (
+        *wrapped("scheduling.holdings.Holdings._publish", after_no_eviction),
+        "not published",
+    ),
+    "holes never refilled": ("scheduling.holdings.Holdings._refill", never, "not published"),
+    "too much evicted": (*wrapped("eviction.evictor.Evictor._trim", one_more), "more was evicted"),
+    "a leaf's last window evicted first": (
+        *wrapped(
+            "eviction.windows.WindowBlocks._evict", lambda f, self, node, n, end: f(self, node, n, end and end + 3)
+        ),
+        "made useless",
+    ),
+    "a window too long": (
+        *wrapped("cache.geometry.Geometry.first_column", lambda f, self, window, at: f(self, window + 1, at)),
+        "other blocks than it reads|was missed|was refused",
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("bug", LOST_HITS)
+def test_a_bug_that_only_loses_hits_is_caught(bug):
+    target, replacement, message = LOST_HITS[bug]
+    with patch(f"prefixkv.core.{target}", replacement), pytest.raises(AssertionError, match=message):
+        for seed in range(1000):
             run_episode(seed)

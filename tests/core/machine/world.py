@@ -13,6 +13,7 @@ import pytest
 from prefixkv import Adapter, BlockManager, CapacityError, Media, Prompt, StateError
 from prefixkv.core.cache.matching import find_hit
 from prefixkv.core.eviction.choice import POLICIES
+from tests.core.machine.oracle import Cached, count_blocks_read, count_fewest_blocks, first_read
 from tests.core.machine.shadow import Device, Mirror, Truth, published
 
 ADAPTERS = [None] * 6 + [Adapter("a", 1), Adapter("a", 2), Adapter("b", 1)]
@@ -39,20 +40,22 @@ class World:
     def __init__(self, rng):
         self.size = size = rng.choice([1, 2, 2, 3, 4, 4, 8])
         window, other = rng.randint(1, 3 * size), rng.randint(1, 2 * size)
-        self.windows = rng.choice([(None,), (None,), (window,), (None, window), (window, None, other), (None, None)])
-        blocks = rng.choice([3, 6, 9, 14, 24, 400]) * len(self.windows) + rng.randint(0, 1)
+        windows = rng.choice([(None,), (None,), (window,), (None, window), (window, None, other), (None, None)])
+        self.groups = [("window" if each else "full", each) for each in windows]
+        blocks = rng.choice([3, 6, 9, 14, 24, 400]) * len(self.groups) + rng.randint(0, 1)
         self.now = 0
         self.caches = rng.randint(0, 19) < 19
         self.manager = BlockManager(
             blocks,
             size,
-            windows=self.windows,
+            windows=windows,
             eviction=rng.choice(list(POLICIES)),
-            partial_hits=rng.randint(0, 2) == 2,
+            partial_hits=(partial_hits := rng.randint(0, 2) == 2),
             prefix_cache=self.caches,
             clock=lambda: self.now,
         )
-        self.device = Device(blocks, size, self.windows)
+        self.partial_hits = partial_hits
+        self.device = Device(blocks, size, self.groups)
         self.runs_at_once = rng.randint(0, 1)  # Or as late as it can.
         self.transfers = self.manager.transfers() if self.caches and rng.randint(0, 3) == 3 else None
         self.backlog = deque()
@@ -69,7 +72,7 @@ class World:
         self.leases = []
         self.epochs = Counter()
         self.seen = [([0] * size, [])]
-        self.must_hit = set()
+        self.cached, self.num_removed = Cached(self.manager, self.device), 0
         self.forced_entries = WeakKeyDictionary()  # The lengths at which each preempted others to be let in.
         self.victims = set()  # Those that `plan` preempted, and that hold nothing since.
 
@@ -84,6 +87,17 @@ class World:
         for seq, truth in self.live.items():
             assert seq.tokens.tolist() == [0 if at in truth.unknown else t for at, t in enumerate(truth.tokens)]
             assert seq.num_blocks == sum(block >= 0 for block in seq._state.table)
+            if seq.num_blocks:
+                reads = count_blocks_read(self.groups, self.size, seq.num_computed, len(seq) - seq.num_pending)
+                assert seq.num_blocks == reads, "a sequence holds other blocks than it reads"
+        self.survey_cache()
+
+    def survey_cache(self):
+        """Nothing leaves the cache but what is counted as evicted or invalidated."""
+        before, self.cached, stats = self.cached, Cached(self.manager, self.device), self.manager.stats()
+        counted, self.num_removed = self.num_removed, stats.evicted_blocks + stats.invalidated_blocks
+        assert len(before.blocks - self.cached.blocks) <= self.num_removed - counted, "a cached block vanished"
+        return self.cached
 
     # Requests
 
@@ -111,11 +125,13 @@ class World:
     def open(self, rng):
         truth = self.draw_truth(rng)
         if len(self.live) < 8:
+            fits = count_fewest_blocks(self.groups, self.size, truth) <= self.manager.num_blocks
             try:
                 seq = self.manager.open(self.prompt_of(truth), max_cached=truth.max_cached, store=truth.store)
             except CapacityError:
-                assert -(-len(truth.tokens) // self.size) * len(self.windows) > self.manager.num_blocks
+                assert not fits, "a prompt that fits was refused"
                 return
+            assert fits, "a prompt that cannot run was accepted"
             self.live[seq] = truth
             self.remember(truth)
 
@@ -125,11 +141,14 @@ class World:
         cached = self.manager.probe(prompt).num_cached
         assert self.manager.explain(prompt).num_cached == cached
         assert self.manager.stats() == before and cached < len(prompt)
-        if not before.evicted_blocks and not any(self.windows) and not any(span.atomic for span in truth.media):
-            truth.restart(self.epochs)
-            block_ends = truth.fingerprints(len(prompt) - 1)[self.size - 1 :: self.size].tolist()
-            expected = next((at for at, end in enumerate(block_ends) if end not in self.must_hit), len(block_ends))
-            assert cached >= expected * self.size, "a published prefix was missed"
+        assert cached >= self.must_hit(truth, len(prompt) - 1, before), "a cached prefix was missed"
+
+    def must_hit(self, truth, limit, stats=None):
+        """A partial hit may be given up for want of a block to copy to, so it counts only where `stats` shows room."""
+        (truth := truth.copy()).restart(self.epochs)
+        most = (len(truth.tokens) // self.size + 2) * len(self.groups)
+        has_room = stats is not None and stats.num_blocks - stats.held_blocks >= most
+        return self.cached.longest_hit(truth, limit, partial=self.partial_hits and has_room)
 
     # Steps
 
@@ -147,6 +166,8 @@ class World:
         stats, in_flight = self.manager.stats(), bool(self.steps or (self.transfers and self.transfers.pending))
         holders = [seq for seq in self.live if seq._state.admitted]
         hits, unwanted = self.survey_queue(sequences)
+        owed = {seq: self.must_hit(self.live[seq], self.live[seq].hit_limit()) for seq in hits}
+        resumable = self.survey_leaves()
         try:
             step = self.manager.plan(sequences, max_tokens=budget, counts=counts, preempt=preempt)
         except CapacityError as error:
@@ -166,6 +187,8 @@ class World:
                 self.live[seq].restart(self.epochs)
                 cap = self.live[seq].max_cached
                 assert cap is None or seq._state.hit <= max(cap, self.live[seq].most_computed)
+                # A load evicts in the middle of a plan.
+                assert seq.num_computed >= owed[seq] or self.is_load_evicting(stats), "a cached prefix was missed"
         eager = [seq for seq in sequences if before[seq][1] and caps[seq] != 0]
         unresolved = [seq for seq in self.victims if self.live[seq].unknown]
         assert not set(unresolved) & set(step.sequences), "a victim ran with unknown tokens"
@@ -186,6 +209,8 @@ class World:
         self.check_victims(step, [seq for seq in sequences if seq in holders], preempt)
         assert self.manager.stats().preemptions == stats.preemptions + len(step.preempted)
         self.check_queue(step, hits, unwanted)
+        self.check_evictions(stats, resumable)
+        self.survey_cache()
         self.check_rows(step, budget, caps)
         prints = [self.live[seq].fingerprints(end) for seq, end in zip(step.sequences, step.seq_lens)]
         if step.sequences:
@@ -208,7 +233,7 @@ class World:
         """The hit of each listed sequence that holds nothing, and the blocks at the ends of all idle branches."""
         hits = {seq: self.queued_hit(seq) for seq in sequences if not seq._state.admitted}
         leaves = [run for run in self.manager._parts.index.runs() if run.idle and run.is_leaf]
-        return hits, {run: (run.end, set(run.blocks[-len(self.windows) :]) - {-1}) for run in leaves}
+        return hits, {run: (run.end, set(run.blocks[-len(self.groups) :]) - {-1}) for run in leaves}
 
     def check_queue(self, step, hits, leaves):
         """No waiter has lost any of its hit while a branch that nobody waits for stayed whole."""
@@ -217,6 +242,28 @@ class World:
         if spared and not self.transfers:  # A load evicts in the middle of a plan, before victims' blocks are free.
             for seq, hit in hits.items():
                 assert seq in step.sequences or self.queued_hit(seq).length >= hit.length, "a waiter lost its hit"
+
+    def is_load_evicting(self, before):
+        return self.transfers and self.manager.stats().evicted_blocks > before.evicted_blocks
+
+    def survey_leaves(self):
+        """The evictable leaves at whose end a request could resume, with their lengths."""
+        leaves = [run for run in self.manager._parts.index.runs() if run.idle and run.is_leaf]
+        return {leaf: leaf.end for leaf in leaves if self.can_resume_at_end_of(leaf)}
+
+    def can_resume_at_end_of(self, leaf):
+        count, end = len(self.groups), leaf.offset + leaf.num_tokens
+        table = [block for run in reversed(list(leaf.path_after(0))) for block in run.blocks]
+        firsts = [first_read(group, end) // self.size * count + number for number, group in enumerate(self.groups)]
+        return all(block >= 0 for first in firsts for block in table[first::count])
+
+    def check_evictions(self, before, resumable):
+        """No more is evicted than is needed, and a leaf that stays whole keeps what it takes to resume there."""
+        stats = self.manager.stats()
+        if stats.evicted_blocks > before.evicted_blocks and not self.transfers:
+            assert stats.free_blocks < len(self.groups), "more was evicted than was needed"
+            for leaf, end in resumable.items():
+                assert not (leaf.idle and leaf.end == end) or self.can_resume_at_end_of(leaf), "a leaf was made useless"
 
     def check_rows(self, step, budget, caps):
         ready = []
@@ -259,12 +306,15 @@ class World:
     def commit(self, rng):
         if self.steps:
             self.run(self.steps[0])
+            before = {seq: seq.num_computed for seq in self.live}
             self.steps.pop(0).step.commit()
+            cached = self.survey_cache()
             for seq, truth in self.live.items():
                 truth.most_computed = max(truth.most_computed, seq.num_computed)
                 if truth.store and self.caches:
                     end = min([seq.num_computed, *truth.unknown])
-                    self.must_hit.update(truth.prints[self.size - 1 : end : self.size])
+                    assert end <= len(truth.prints), "a token counts as computed that never ran"
+                    assert cached.has_all_read(truth.prints, before[seq], end), "a computed block was not published"
 
     def decode(self, rng):
         """A few turns of the ordinary loop, which is what reaches the paths for an unchanged batch."""
@@ -298,6 +348,7 @@ class World:
                 results = self.results.pop(transfer.id)
                 if transfer.needs_finish:
                     self.transfers.finish(transfer.id, results)
+            self.survey_cache()
 
     def carry_out_spills(self):
         """Before the step runs, with all that precedes them. The manager hears of the ends later."""
@@ -316,7 +367,9 @@ class World:
         seq, truth = self.pick(rng)
         if truth:
             tokens = [rng.randint(0, 2) for _ in range(rng.randint(0, self.size + 2))]
-            seq.append(tokens, draft=rng.randint(0, 1) == 1)
+            seq.append(tokens, draft=(draft := rng.randint(0, 1) == 1))
+            if draft:
+                truth.sure_limit = min(truth.sure_limit, len(truth.tokens) - 1)
             truth.tokens += tokens
 
     def append_unknown(self, rng):
@@ -446,7 +499,7 @@ class World:
         assert not self.live, "livelock"
         self.settle_transfers(rng)
         assert self.manager.stats().held_blocks == 0, "a block leaked"
-        columns = self.manager.num_blocks // len(self.windows)
+        columns = self.manager.num_blocks // len(self.groups)
         with self.manager.open(Prompt([9] * columns * self.size), max_cached=0, store=False) as seq:
             with self.manager.plan([seq]) as step:
                 assert step.ready == [seq]
