@@ -34,6 +34,13 @@ def test_every_form_gives_the_same_text(form, tmp_path):
     assert read_document(str(tmp_path / "text")) == (TEXT, "Windows-1252" if form == "windows-1252" else None)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("text", ["Hi", "Größe: 5 m²; ½ ¾ ±3°", "mais l'âme", "{{[[<<$$%%^^&&>>]]}} ÄÖÜ"])
+def test_short_texts_and_symbols_are_not_taken_for_another_encoding(text, encoding, tmp_path):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert read_document(str(tmp_path / "text")).text == text
+
+
 def test_a_huge_file_may_be_cut_inside_a_character(tmp_path):
     (tmp_path / "text").write_text("日" * 2_000_000, "utf-8")
     assert read_document(str(tmp_path / "text")) == ("日" * (2**22 // 3), None)
@@ -51,6 +58,7 @@ def test_a_huge_file_may_be_cut_inside_a_character(tmp_path):
         (gzip.compress(b"Hello", mtime=0), "compressed"),
         (b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR\x00\x00\x01\x00", "not text"),
         (TEXT.encode("utf-16")[:-1], "not text"),
+        ("今日は、いい天気です。".encode("cp932"), "not text"),
     ],
 )
 def test_what_is_not_text_is_refused_before_a_model_loads(content, message, tmp_path, capsys):

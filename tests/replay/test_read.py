@@ -39,6 +39,8 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "joined boms": lambda text: b"".join(line.encode("utf-8-sig") for line in text.splitlines(True)),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n"),
     "cr": lambda text: text.replace("\n", "\r"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \t\n\n"),

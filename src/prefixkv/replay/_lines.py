@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
 import json
@@ -19,7 +18,6 @@ from prefixkv.errors import InvalidValueError
 MAX_LINE = 32 * 2**20  # Characters: some four million token ids.
 MAX_DEPTH = 32
 
-_BOMS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _OTHER_FORMATS = {b"PK\x03\x04": "zip", b"BZh9": "bzip2", b"\xfd7zX": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
@@ -73,7 +71,7 @@ def _decode(stream: IO[bytes]) -> io.TextIOWrapper:
     if head in _OTHER_FORMATS:
         raise InvalidValueError(f"this is a {_OTHER_FORMATS[head]} file: unpack it, or use gzip")
     # Bytes that are not UTF-8 stay distinct, so text in another encoding does no harm in a salt or an extra field.
-    return io.TextIOWrapper(raw, _BOMS.get(head[:2], "utf-8"), "surrogateescape")
+    return io.TextIOWrapper(raw, json.detect_encoding(head), "surrogateescape")
 
 
 def _parse(line: str) -> Any:

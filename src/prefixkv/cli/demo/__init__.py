@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import Any
 
 from prefixkv._extras import require
-from prefixkv.cli.demo._reading import Reading
 from prefixkv.errors import InvalidValueError
 
 __all__ = ["add_parser"]
@@ -50,8 +49,10 @@ def _run(arguments: argparse.Namespace) -> int:
     reads = arguments.scene in ("document", "repeat")
     if not reads and (arguments.file is not None or arguments.question):
         raise InvalidValueError(f"the {arguments.scene} scene takes no --file or --question")
+    require("demo", "prefixkv demo", "rich", "transformers", "peft", "PIL", "charset_normalizer")
+    from prefixkv.cli.demo._reading import Reading
+
     inputs = [Reading(arguments)] if reads else []
-    require("demo", "prefixkv demo", "rich", "transformers", "peft", "PIL")
     print("Importing torch and transformers...", file=sys.stderr, flush=True)
     agree: bool = import_module(f"{__name__}._{arguments.scene}").play(arguments, *inputs)
     return 0 if agree else 1

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import codecs
+import math
 import os
 import re
 import unicodedata
 from typing import NamedTuple
 
+from charset_normalizer import CharsetMatch, from_bytes
+
 from prefixkv.errors import InvalidValueError
 
 _MAX_BYTES = 2**22  # Far more than the demo uses, and it lets an endless file end.
-_MARKS = (  # The mark of UTF-32 starts with that of UTF-16.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# The likeliest first. The library's own ranking takes short texts, and those with many symbols, for UTF-16.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
+_END_MARKS = "\x00\x1a"
 _FORMATS = {
     b"%PDF-": "a PDF",
     b"PK\x03\x04": "a Word, OpenDocument or zip file",
@@ -44,28 +43,24 @@ def read_document(path: str) -> Document:
     for start, kind in _FORMATS.items():
         if data.startswith(start):
             raise InvalidValueError(f"{path!r} is {kind}: save it as plain text")
-    for encoding in _encodings(data):
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) < _MAX_BYTES)
-        except UnicodeDecodeError:
-            continue
-        if _BINARY.search(text := text.rstrip("\x00\x1a")):
-            continue
-        if not (text := _tidy(text)):
-            raise InvalidValueError(f"{path!r} has no text in it")
-        return Document(text, "Windows-1252" if encoding == "cp1252" else None)
-    raise InvalidValueError(f"{path!r} is not text in UTF-8, UTF-16 or Windows-1252: save it as plain text in UTF-8")
+    if len(data) == _MAX_BYTES:  # Blank out a character that the limit has cut in two.
+        data = data[: codecs.utf_8_decode(data, "ignore", False)[1]].ljust(_MAX_BYTES)
+    # No limit on how odd a text may look, since logs and tables do.
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    best = min(filter(_is_text, readings), key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
+    if best is None:
+        raise InvalidValueError(
+            f"{path!r} is not text in UTF-8, UTF-16 or Windows-1252: save it as plain text in UTF-8"
+        )
+    if not (text := _tidy(str(best).rstrip(_END_MARKS))):
+        raise InvalidValueError(f"{path!r} has no text in it")
+    return Document(text, "Windows-1252" if best.encoding == "cp1252" else None)
 
 
-def _encodings(data: bytes) -> list[str]:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return [encoding]
-    # Without a mark, UTF-16 shows as zeros on one side: the high bytes of spaces, digits and Latin letters.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) / 50 + 4 * min(even, odd):
-        return ["utf-16-be" if even > odd else "utf-16-le", "utf-8"]
-    return ["utf-8", "cp1252"]
+def _is_text(reading: CharsetMatch) -> bool:
+    """Most byte strings are valid as UTF-16, and then read as ideographs without a single space, digit or letter."""
+    is_plausible = not reading.encoding.startswith("utf_16_") or "Basic Latin" in reading.alphabets
+    return is_plausible and not _BINARY.search(str(reading).rstrip(_END_MARKS))
 
 
 def _tidy(text: str) -> str:
