@@ -20,7 +20,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from prefixkv.attention import _warmup, paged_attention, write_kv
+from prefixkv.attention import paged_attention, warmup, write_kv
 from prefixkv.attention._triton import launch
 from prefixkv.pool import KVPool
 
@@ -36,7 +36,7 @@ def pretend(name):
     )
     triton.runtime.driver.set_active(driver)
     launch._current = lambda device: contextlib.nullcontext()
-    _warmup._compare = lambda *args: None  # nothing runs, so there is nothing to compare
+    warmup._compare = lambda *args: None  # nothing runs, so there is nothing to compare
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **options):

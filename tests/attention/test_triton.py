@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from prefixkv.attention import paged_attention, write_kv
-from prefixkv.attention._backend import Cache, Scoring, Tables
 from prefixkv.attention._triton import launch, settings
+from prefixkv.attention.backend import Cache, Scoring, Tables
 from tests.attention.cases import Case, Target, assert_close, nan_caches
 
 TRITON = Target("triton")

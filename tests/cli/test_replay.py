@@ -7,7 +7,7 @@ import pytest
 
 from prefixkv import _extras
 from prefixkv.cli import main
-from prefixkv.replay import _synthetic
+from prefixkv.replay import synthetic
 
 # Three prompts in turn: LRU hits nothing unless it can keep them all.
 CYCLE = "".join(json.dumps({"timestamp": 100 * n, "tokens": [n % 3] * 33}) + "\n" for n in range(12))
@@ -62,7 +62,7 @@ def test_a_missing_timestamp_is_reported_by_its_line(tmp_path, capsys):
 
 
 def test_with_no_file_it_makes_traffic_and_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(_synthetic, "synthetic_trace", partial(_synthetic.synthetic_trace, 60))
+    monkeypatch.setattr(synthetic, "synthetic_trace", partial(synthetic.synthetic_trace, 60))
     assert main(["replay", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     rates = [row["hit_rate"] for row in report["rows"]]

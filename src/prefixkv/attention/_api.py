@@ -7,9 +7,19 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from prefixkv.attention import _checks as check
+from prefixkv._checks import check_int, check_number
 from prefixkv.attention import _ops  # noqa: F401  (registers the ops)
-from prefixkv.attention._backend import QUERY_DTYPES
+from prefixkv.attention.backend import QUERY_DTYPES
+from prefixkv.attention.tensors import (
+    INDEX_DTYPES,
+    check_backend,
+    check_caches,
+    check_dtype_pair,
+    check_heads,
+    check_last_axis,
+    check_per_head,
+    check_tensor,
+)
 from prefixkv.core.scheduling.sharing import SharedPrefixes
 
 
@@ -38,14 +48,14 @@ def write_kv(
         InvalidTypeError, InvalidValueError: for a wrong type, dtype, shape or device, or a slot past the end of
             the cache. Triton cannot report such a slot without waiting for the GPU, and skips it.
     """
-    check.backend(backend)
-    check.caches(k_cache, v_cache)
+    check_backend(backend)
+    check_caches(k_cache, v_cache)
     device = k_cache.device
-    check.tensor("k", k, ("tokens", *k_cache.shape[2:]), QUERY_DTYPES, device)
-    check.tensor("v", v, (k.shape[0], *v_cache.shape[2:]), (k.dtype,), device)
-    check.dtype_pair(k.dtype, k_cache.dtype)
-    check.tensor("slots", slots, (k.shape[0],), check.INDEX_DTYPES, device)
-    scales = check.positive("k_scale", k_scale), check.positive("v_scale", v_scale)
+    check_tensor("k", k, ("tokens", *k_cache.shape[2:]), QUERY_DTYPES, device)
+    check_tensor("v", v, (k.shape[0], *v_cache.shape[2:]), (k.dtype,), device)
+    check_dtype_pair(k.dtype, k_cache.dtype)
+    check_tensor("slots", slots, (k.shape[0],), INDEX_DTYPES, device)
+    scales = check_number("k_scale", k_scale), check_number("v_scale", v_scale)
     torch.ops.prefixkv.write_kv(k.detach(), v.detach(), k_cache, v_cache, slots, *scales, backend)
 
 
@@ -121,28 +131,28 @@ def paged_attention(
         InvalidTypeError, InvalidValueError: for a wrong type, dtype, shape or device, or tables that point outside
             the cache or `q`. Triton cannot report the tables' values without waiting for the GPU, and trusts them.
     """
-    check.backend(backend)
-    check.caches(k_cache, v_cache)
+    check_backend(backend)
+    check_caches(k_cache, v_cache)
     device = k_cache.device
-    check.tensor("q", q, ("tokens", "heads", k_cache.shape[3]), QUERY_DTYPES, device)
-    check.dtype_pair(q.dtype, k_cache.dtype)
+    check_tensor("q", q, ("tokens", "heads", k_cache.shape[3]), QUERY_DTYPES, device)
+    check_dtype_pair(q.dtype, k_cache.dtype)
     tokens, heads, dim = q.shape
-    check.heads(heads, k_cache.shape[2])
-    check.tensor("seq_lens", seq_lens, ("sequences",), check.INDEX_DTYPES, device)
+    check_heads(heads, k_cache.shape[2])
+    check_tensor("seq_lens", seq_lens, ("sequences",), INDEX_DTYPES, device)
     sequences = seq_lens.shape[0]
-    check.tensor("block_tables", block_tables, (sequences, "width"), check.INDEX_DTYPES, device)
-    check.tensor("query_start", query_start, (sequences + 1,), check.INDEX_DTYPES, device)
-    check.per_head("sinks", sinks, heads, device)
-    check.per_head("alibi_slopes", alibi_slopes, heads, device)
+    check_tensor("block_tables", block_tables, (sequences, "width"), INDEX_DTYPES, device)
+    check_tensor("query_start", query_start, (sequences + 1,), INDEX_DTYPES, device)
+    check_per_head("sinks", sinks, heads, device)
+    check_per_head("alibi_slopes", alibi_slopes, heads, device)
     if isinstance(shared_prefixes, SharedPrefixes):
         shared_prefixes = torch.tensor(shared_prefixes.table, device="cpu").to(device, non_blocking=True)
     if shared_prefixes is not None:
-        check.tensor("shared_prefixes", shared_prefixes, (sequences, 4), (torch.int32,), device)
+        check_tensor("shared_prefixes", shared_prefixes, (sequences, 4), (torch.int32,), device)
     if out is None:
         out = q.new_empty((tokens, heads, v_cache.shape[3]))
     else:
-        check.tensor("out", out, (tokens, heads, v_cache.shape[3]), (q.dtype,), device)
-        check.last_axis("out", out)
+        check_tensor("out", out, (tokens, heads, v_cache.shape[3]), (q.dtype,), device)
+        check_last_axis("out", out)
     lse = q.new_empty((tokens, heads), dtype=torch.float32) if return_lse else None
     torch.ops.prefixkv.paged_attention(
         q.detach(),
@@ -156,11 +166,11 @@ def paged_attention(
         None if alibi_slopes is None else alibi_slopes.detach(),
         out,
         lse,
-        dim**-0.5 if scale is None else check.positive("scale", scale),
-        None if window is None else check.count("window", window),
-        None if softcap is None else check.positive("softcap", softcap),
-        check.positive("k_scale", k_scale),
-        check.positive("v_scale", v_scale),
+        dim**-0.5 if scale is None else check_number("scale", scale),
+        None if window is None else check_int("window", window, 1),
+        None if softcap is None else check_number("softcap", softcap),
+        check_number("k_scale", k_scale),
+        check_number("v_scale", v_scale),
         backend,
     )
     return out if lse is None else (out, lse)

@@ -10,7 +10,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from prefixkv.attention._backend import Attender, Cache, Scoring, Tables, choose, load
+from prefixkv.attention.backend import Attender, Cache, Scoring, Tables, choose, load
 
 # The last few CPU schedules, by everything that they depend on. Every layer of a step passes the same tables.
 _recent: deque[tuple[object, Attender]] = deque(maxlen=8)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from prefixkv.attention._backend import FP8_DTYPES, Cache, Scoring, Tables
 from prefixkv.attention._spans import Span, read_slots, read_spans
+from prefixkv.attention.backend import FP8_DTYPES, Cache, Scoring, Tables
 
 _CHUNK = 128  # queries scored at once, so that memory is not quadratic in the prompt
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prefixkv.attention._backend import Cache, Tables
+from prefixkv.attention.backend import Cache, Tables
 from prefixkv.core.scheduling.sharing import LENGTH, MEMBER, SharedPrefixes
 from prefixkv.errors import InvalidValueError
 

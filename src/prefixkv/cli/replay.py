@@ -60,24 +60,24 @@ def run(args: argparse.Namespace) -> int:
     if args.plot is not None:
         require("plot", "prefixkv replay --plot", "matplotlib")
 
-    from prefixkv.replay import _plot, _sweep, _terminal, read_trace
-    from prefixkv.replay._synthetic import synthetic_trace
+    from prefixkv.replay import plot, read_trace, sweep, terminal
+    from prefixkv.replay.synthetic import synthetic_trace
 
-    options = _sweep.read_options(
+    options = sweep.read_options(
         args.capacity, args.policy, args.block_size, args.model_config, args.concurrent, args.step_ms
     )
     if args.plot is not None:
-        _plot.check_path(args.plot)
-    with _terminal.progress_bar() as progress:
+        plot.check_path(args.plot)
+    with terminal.progress_bar() as progress:
         progress("reading", 0, None)
         trace = synthetic_trace() if args.trace is None else read_trace(args.trace, block_size=args.trace_block_size)
         with trace:
-            report = _sweep.sweep(trace, options, progress)
+            report = sweep.sweep(trace, options, progress)
     if args.json:
         print(json.dumps(report.as_json(), indent=2))
     else:
-        _terminal.print_report(report)
+        terminal.print_report(report)
     if args.plot is not None:
-        _plot.plot(report, args.plot)
+        plot.plot(report, args.plot)
         print(f"wrote {args.plot}", file=sys.stderr)
     return 0

@@ -11,6 +11,7 @@ from operator import attrgetter
 from sys import float_info
 from typing import Any
 
+from prefixkv._checks import MAX_INT32, check_int, check_type, describe, is_ordered
 from prefixkv.core import invalidation
 from prefixkv.core.audit import audit
 from prefixkv.core.cache.geometry import Geometry
@@ -26,7 +27,6 @@ from prefixkv.core.scheduling.state import NEVER, Batch, SequenceState, Ticket
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
-from prefixkv.core.values.checks import MAX_INT32, check_int, check_type, describe, is_ordered
 from prefixkv.core.values.hashing import chain, root_hash
 from prefixkv.core.values.prompt import Adapter, Media, Prompt, check_salt, content_of, read_name
 from prefixkv.core.values.tokens import TokensLike

@@ -8,9 +8,9 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv._checks import check_int, check_type
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.checks import check_int, check_type
 from prefixkv.core.values.content import spans_within
 from prefixkv.core.values.tokens import MAX_TOKENS, TokensLike, check_length, read_one_or_more
 from prefixkv.errors import InvalidValueError, StateError

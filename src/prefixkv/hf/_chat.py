@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count, product
 from typing import Any
 
+from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
-from prefixkv.hf import _checks as check
 
 Message = Mapping[str, Any]
 
@@ -23,20 +23,18 @@ def inline_images(messages: Any) -> list[Any]:
     images = []
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
-            raise InvalidValueError(f"message {index} needs a 'role' and a 'content', and is {check.describe(message)}")
+            raise InvalidValueError(f"message {index} needs a 'role' and a 'content', and is {describe(message)}")
         content = message.get("content")
         if not isinstance(content, str | list | tuple) and message["role"] in ("system", "user"):
-            raise InvalidTypeError(
-                f"message {index} needs text or a list as its 'content', not {check.describe(content)}"
-            )
+            raise InvalidTypeError(f"message {index} needs text or a list as its 'content', not {describe(content)}")
         for part in content if isinstance(content, list | tuple) else ():
             # Templates drop the parts that they do not know, and the model would answer without them.
             if not isinstance(part, Mapping) or part.get("type") not in ("text", "image"):
                 raise InvalidValueError(
-                    f"each part of message {index} needs the 'type' 'text' or 'image', unlike {check.describe(part)}"
+                    f"each part of message {index} needs the 'type' 'text' or 'image', unlike {describe(part)}"
                 )
             if part["type"] == "text" and not isinstance(part.get("text"), str):
-                raise InvalidValueError(f"a text part of message {index} has no 'text': {check.describe(part)}")
+                raise InvalidValueError(f"a text part of message {index} has no 'text': {describe(part)}")
             if part["type"] == "image":
                 images += [part[key] for key in ("image", "path", "url") if part.get(key) is not None][:1]
     return images

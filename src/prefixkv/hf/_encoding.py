@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from prefixkv import Adapter, Prompt
+from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
-from prefixkv.hf import _checks as check
 from prefixkv.hf._chat import inline_images, render
 from prefixkv.hf._request import Request
 from prefixkv.hf._vision import Picture, Tile, Vision
@@ -35,7 +35,7 @@ def find_tokenizer(processor: Any) -> Any:
         return tokenizer
     if processor is None or hasattr(processor, "preprocess"):
         return None
-    raise InvalidTypeError(f"processor must be a tokenizer, a processor or None, not {check.describe(processor)}")
+    raise InvalidTypeError(f"processor must be a tokenizer, a processor or None, not {describe(processor)}")
 
 
 class Encoder:

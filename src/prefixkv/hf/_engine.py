@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from prefixkv import BlockManager, EvictionPolicy
+from prefixkv._checks import check_int, check_type, describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
-from prefixkv.hf import _checks as check
 from prefixkv.hf._encoding import Encoder
 from prefixkv.hf._interrupts import Interrupts
-from prefixkv.hf._job import Caller, Task
+from prefixkv.hf._job import Caller, Task, blaming
 from prefixkv.hf._loop import Loop
 from prefixkv.hf._request import Request
 from prefixkv.hf._result import Delta, Result
@@ -74,10 +74,10 @@ class Engine:
         host_blocks: int = 0,
         store: str | os.PathLike[str] | None = None,
     ) -> None:
-        budget = check.integer("max_step_tokens", max_step_tokens, 1)
-        max_drafts = min(check.integer("draft_tokens", draft_tokens, 0, 256), budget - 1)
-        has_tiers = check.integer("host_blocks", host_blocks, 0) > 0 or store is not None
-        check.instance("prefix_cache", prefix_cache, bool)
+        budget = check_int("max_step_tokens", max_step_tokens, 1)
+        max_drafts = min(check_int("draft_tokens", draft_tokens, 0, 256), budget - 1)
+        has_tiers = check_int("host_blocks", host_blocks, 0) > 0 or store is not None
+        check_type("prefix_cache", prefix_cache, bool)
         if has_tiers and not prefix_cache:
             raise InvalidValueError("host_blocks and store need the prefix cache: drop prefix_cache=False")
         self._runner = runner = Runner(model, processor, kv_dtype)
@@ -146,7 +146,7 @@ class Engine:
 
     def submit(self, request: Request) -> int:
         """Put a request at the end of the queue, and return its id. `step` runs it. Raises as `generate` does."""
-        check.instance("request", request, Request)
+        check_type("request", request, Request)
         with self._turn() as interrupts:
             self._loop.add(self._check(self._submitter, [request], interrupts, first=self._next_id))
             self._next_id += 1
@@ -172,7 +172,7 @@ class Engine:
 
         Raises `InvalidValueError` for an id that `submit` did not give.
         """
-        id = check.integer("id", id, 0, 2**63)
+        id = check_int("id", id, 0, 2**63)
         with self._turns.take():
             if id >= self._next_id:
                 raise InvalidValueError(f"no request has the id {id}: pass what submit returned")
@@ -290,7 +290,7 @@ class Engine:
             warn_of_ignored_settings(runner.model, stacklevel=3)
         tasks = []
         for index, request in enumerate(requests, first):
-            with check.blaming(index):
+            with blaming(index):
                 adapter = None if request.adapter is None else runner.adapters.current(request.adapter, runner.survey)
                 with interrupts.allowed():
                     encoded = encoder.encode(request, adapter)
@@ -354,9 +354,9 @@ class _Manager(BlockManager):
 
 def _listed(requests: Iterable[Request]) -> list[Request]:
     if isinstance(requests, str) or not isinstance(requests, Iterable):
-        raise InvalidTypeError(f"requests must be a list, as in [Request(prompt)], not {check.describe(requests)}")
+        raise InvalidTypeError(f"requests must be a list, as in [Request(prompt)], not {describe(requests)}")
     listed = list(requests)
     for index, request in enumerate(listed):
         if not isinstance(request, Request):
-            raise InvalidTypeError(f"request {index} must be a Request(prompt), not {check.describe(request)}")
+            raise InvalidTypeError(f"request {index} must be a Request(prompt), not {describe(request)}")
     return listed

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
-from prefixkv.hf import _checks as check
 
 
 def name_image(index: int, source: Any) -> str:
@@ -28,7 +28,7 @@ def read_image(source: Any, name: str) -> Image.Image:
     if isinstance(source, np.ndarray):
         return _read_array(source, name)
     if not isinstance(source, str | os.PathLike | Image.Image):
-        raise InvalidTypeError(f"{name} must be a PIL image, an array or a path, not {check.describe(source)}")
+        raise InvalidTypeError(f"{name} must be a PIL image, an array or a path, not {describe(source)}")
     if isinstance(source, str) and source.startswith(("http://", "https://", "data:")):
         raise InvalidValueError(f"{name} is a URL, and the engine fetches nothing: pass the image or a path to it")
     try:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from prefixkv import Sequence
-from prefixkv.hf import _checks as check
+from prefixkv.errors import PrefixKVError
 from prefixkv.hf._encoding import Encoded
 from prefixkv.hf._request import Request
 from prefixkv.hf._result import Delta, FinishReason, Result, Sample
@@ -64,7 +66,7 @@ class Caller:
         """The deltas since the last call. If a task has failed, raise its error instead, once."""
         if self._errors:
             index, error = self._errors.popleft()
-            with check.blaming(index):
+            with blaming(index):
                 raise error
         deltas, self._deltas, self._unread_steps = self._deltas, [], 0
         return deltas
@@ -164,3 +166,15 @@ class Job:
             self.finish("stop")
         elif len(self.tokens) == task.max_new_tokens:
             self.finish("length" if task.max_new_tokens == task.request.max_new_tokens else "context")
+
+
+@contextmanager
+def blaming(index: int) -> Iterator[None]:
+    """Say which request caused an error, in its `request` attribute and, if it is ours, in its message."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["request"] = index
+        if isinstance(error, PrefixKVError):
+            error.args = (f"request {index}: {error}",)
+        raise

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from prefixkv._checks import check_int, check_number, check_type, describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
-from prefixkv.hf import _checks as check
 
+_MAX_FACTOR = 1e30  # Logits are divided by these in fp32.
 _MAX_SAMPLES = 4096
 
 
@@ -57,32 +58,34 @@ class Request:
 
     def __post_init__(self) -> None:
         if self.adapter is not None:
-            check.instance("adapter", self.adapter, str)
+            check_type("adapter", self.adapter, str)
         if self.salt is not None:
-            check.instance("salt", self.salt, str, bytes)
-        check.instance("ignore_eos", self.ignore_eos, bool)
+            check_type("salt", self.salt, str, bytes)
+        check_type("ignore_eos", self.ignore_eos, bool)
         if self.continue_final_message is not None:
-            check.instance("continue_final_message", self.continue_final_message, bool)
+            check_type("continue_final_message", self.continue_final_message, bool)
         checked: dict[str, Any] = {
             "images": _listed("images", self.images),
-            "max_new_tokens": check.integer("max_new_tokens", self.max_new_tokens, 1, 2**63),
-            "temperature": check.number("temperature", self.temperature, zero=True),
-            "top_k": check.integer("top_k", self.top_k, 0),
-            "top_p": check.number("top_p", self.top_p, zero=False, high=1),
-            "min_p": check.number("min_p", self.min_p, zero=True, high=1),
-            "n": check.integer("n", self.n, 1, _MAX_SAMPLES),
+            "max_new_tokens": check_int("max_new_tokens", self.max_new_tokens, 1, 2**63),
+            "temperature": check_number("temperature", self.temperature, zero=True, high=_MAX_FACTOR),
+            "top_k": check_int("top_k", self.top_k, 0),
+            "top_p": check_number("top_p", self.top_p, high=1),
+            "min_p": check_number("min_p", self.min_p, zero=True, high=1),
+            "n": check_int("n", self.n, 1, _MAX_SAMPLES),
             "stop": (self.stop,) if isinstance(self.stop, str) else _listed("stop", self.stop),
             "stop_token_ids": tuple(
-                check.integer("each of stop_token_ids", token, 0)
+                check_int("each of stop_token_ids", token, 0)
                 for token in _listed("stop_token_ids", self.stop_token_ids)
             ),
         }
         if self.repetition_penalty is not None:
-            checked["repetition_penalty"] = check.number("repetition_penalty", self.repetition_penalty, zero=False)
+            checked["repetition_penalty"] = check_number(
+                "repetition_penalty", self.repetition_penalty, high=_MAX_FACTOR
+            )
         if self.seed is not None:
-            checked["seed"] = check.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            checked["seed"] = check_int("seed", self.seed, -(2**63), 2**64 - 1)
         for text in checked["stop"]:
-            check.instance("each of stop", text, str)
+            check_type("each of stop", text, str)
             if not text:
                 raise InvalidValueError("stop holds an empty string, which would end every sample before it starts")
         for name, value in checked.items():
@@ -91,5 +94,5 @@ class Request:
 
 def _listed(name: str, values: object) -> tuple[Any, ...]:
     if not isinstance(values, list | tuple | range):
-        raise InvalidTypeError(f"{name} must be a list, not {check.describe(values)}: write {name}=[...]")
+        raise InvalidTypeError(f"{name} must be a list, not {describe(values)}: write {name}=[...]")
     return tuple(values)

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import torch
 from transformers import PreTrainedModel
 
+from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
-from prefixkv.hf import _checks as check
 
 _LONGEST = 2**24 - 1  # The manager's limit, less the last sampled token.
 
@@ -43,7 +43,7 @@ def unwrap(model: Any) -> Any:
         inner = inner.get_base_model()  # type: ignore[operator]
     if not isinstance(inner, PreTrainedModel):
         raise InvalidTypeError(
-            f"model must be a transformers or PEFT model, not {check.describe(model)}: "
+            f"model must be a transformers or PEFT model, not {describe(model)}: "
             "load one with AutoModelForCausalLM.from_pretrained"
         )
     return inner

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Literal
 
+from prefixkv._checks import check_type, describe
 from prefixkv._extras import require
 from prefixkv.core.manager import BlockManager
-from prefixkv.core.values.checks import check_type, describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 import weakref
 
+from prefixkv._checks import check_int, check_type
 from prefixkv._extras import require
 from prefixkv.core.manager import BlockManager
-from prefixkv.core.values.checks import check_int, check_type
 from prefixkv.errors import InvalidValueError, StateError
 
 _MAX_BATCHES = 16

@@ -4,5 +4,6 @@ from prefixkv.pool._batch import Batch
 from prefixkv.pool._buffers import FixedBuffers
 from prefixkv.pool._groups import layer_groups
 from prefixkv.pool._pool import KVPool
+from prefixkv.pool._pool import view_blocks as view_blocks  # For the tiers; not public.
 
 __all__ = ["Batch", "FixedBuffers", "KVPool", "layer_groups"]

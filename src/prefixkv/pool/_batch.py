@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from prefixkv.attention import _checks as check
+from prefixkv._checks import check_number
 from prefixkv.attention import paged_attention, write_kv
-from prefixkv.attention._backend import Scoring, load
+from prefixkv.attention.backend import Scoring, load
+from prefixkv.attention.tensors import check_heads, check_per_head, check_tensor
 from prefixkv.pool._buffers import Uploaded
-
-if TYPE_CHECKING:
-    from prefixkv.pool._pool import KVPool
+from prefixkv.pool._layers import Layers
 
 
 class Batch:
@@ -24,26 +21,26 @@ class Batch:
         query_start, seq_lens: int32 `[S + 1]` and `[S]`.
     """
 
-    def __init__(self, pool: KVPool, arrays: Uploaded) -> None:
+    def __init__(self, layers: Layers, arrays: Uploaded) -> None:
         self.token_ids, self.positions = arrays.token_ids, arrays.positions
         self.query_start, self.seq_lens = arrays.tables[0].query_start, arrays.tables[0].seq_lens
-        self._pool, self._arrays = pool, arrays
-        backend, cache, tokens = load(pool.backend), pool._layers[0][1], len(arrays.token_ids)
+        self._layers, self._arrays = layers, arrays
+        backend, cache, tokens = load(layers.backend), layers.caches[0][1], len(arrays.token_ids)
         self._calls = [
             (backend.Write(slots, cache), backend.Attend(tables, cache, tokens, window))
-            for slots, tables, window in zip(arrays.slots, arrays.tables, pool.windows)
+            for slots, tables, window in zip(arrays.slots, arrays.tables, layers.windows)
         ]
         self._kv_shapes = (tokens, cache.kv_heads, cache.dim), (tokens, cache.kv_heads, cache.v_dim)
         self._q_shape: tuple[int, ...] | None = None
-        self._dtype, self._device = pool.dtype, pool.device
+        self._dtype, self._device = layers.dtype, cache.k.device
 
     def slots(self, layer: int) -> Tensor:
         """int64 `[T]`: where `layer` writes, for hosts that run other kernels on `KVPool.caches`."""
-        return self._arrays.slots[self._pool._layer(layer)[0]]
+        return self._arrays.slots[self._layers.find(layer)[0]]
 
     def block_tables(self, layer: int) -> Tensor:
         """int32 `[S, width]`: the blocks that `layer` reads."""
-        return self._arrays.tables[self._pool._layer(layer)[0]].block_tables
+        return self._arrays.tables[self._layers.find(layer)[0]].block_tables
 
     def attend(
         self,
@@ -66,7 +63,7 @@ class Batch:
         Raises:
             InvalidTypeError, InvalidValueError: for a wrong layer, option, dtype, shape or device. Nothing is written.
         """
-        group, cache = self._pool._layer(layer)
+        group, cache = self._layers.find(layer)
         # This runs in every layer, so the checks that can explain a mistake run only if a quick comparison fails.
         if not (
             type(q) is type(k) is type(v) is Tensor
@@ -78,20 +75,20 @@ class Batch:
             self._check(q, k, v)
         tokens, heads, dim = q.shape
         if type(scale) is not float or not 0.0 < scale < 1e38:
-            scale = dim**-0.5 if scale is None else check.positive("scale", scale)
+            scale = dim**-0.5 if scale is None else check_number("scale", scale)
         if softcap is not None:
-            softcap = check.positive("softcap", softcap)
+            softcap = check_number("softcap", softcap)
         if sinks is not None or alibi_slopes is not None:
-            check.per_head("sinks", sinks, heads, self._device)
-            check.per_head("alibi_slopes", alibi_slopes, heads, self._device)
+            check_per_head("sinks", sinks, heads, self._device)
+            check_per_head("alibi_slopes", alibi_slopes, heads, self._device)
 
         if torch.compiler.is_compiling():  # the compiler can trace the custom ops, but not a back end
-            tables, backend = self._arrays.tables[group], self._pool.backend
-            k_scale, v_scale = cache.k_scale, cache.v_scale
+            tables, backend = self._arrays.tables[group], self._layers.backend
+            k_scale, v_scale, window = cache.k_scale, cache.v_scale, self._layers.windows[group]
             write_kv(k, v, cache.k, cache.v, self.slots(layer), k_scale=k_scale, v_scale=v_scale, backend=backend)
             return paged_attention(
                 q, cache.k, cache.v, tables.block_tables, tables.query_start, tables.seq_lens,
-                scale=scale, window=self._pool.windows[group], softcap=softcap, sinks=sinks, alibi_slopes=alibi_slopes,
+                scale=scale, window=window, softcap=softcap, sinks=sinks, alibi_slopes=alibi_slopes,
                 k_scale=k_scale, v_scale=v_scale, shared_prefixes=tables.shared, backend=backend,
             )  # fmt: skip
 
@@ -106,9 +103,9 @@ class Batch:
 
     def _check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
         tokens, kv_heads, dim = self._kv_shapes[0]
-        check.tensor("q", q, (tokens, self._pool._query_heads or "heads", dim), (self._dtype,), self._device)
-        check.tensor("k", k, self._kv_shapes[0], (self._dtype,), self._device)
-        check.tensor("v", v, self._kv_shapes[1], (self._dtype,), self._device)
-        check.heads(q.shape[1], kv_heads)
+        check_tensor("q", q, (tokens, self._layers.num_query_heads or "heads", dim), (self._dtype,), self._device)
+        check_tensor("k", k, self._kv_shapes[0], (self._dtype,), self._device)
+        check_tensor("v", v, self._kv_shapes[1], (self._dtype,), self._device)
+        check_heads(q.shape[1], kv_heads)
         if not torch.compiler.is_compiling():
             self._q_shape = q.shape

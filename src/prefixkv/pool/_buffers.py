@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prefixkv.attention import _checks as check
-from prefixkv.attention._backend import Tables
+from prefixkv._checks import check_int
+from prefixkv.attention.backend import Tables
 from prefixkv.errors import InvalidValueError
 
 if TYPE_CHECKING:
@@ -56,9 +56,9 @@ class FixedBuffers:
 
     def __init__(self, max_tokens: int, max_sequences: int, max_blocks: int, groups: int, device: torch.device) -> None:
         self._sizes = Sizes(
-            check.count("max_tokens", max_tokens),
-            check.count("max_sequences", max_sequences),
-            check.count("max_blocks", max_blocks),
+            check_int("max_tokens", max_tokens, 1),
+            check_int("max_sequences", max_sequences, 1),
+            check_int("max_blocks", max_blocks, 1),
         )
         self._groups = groups
         with torch.inference_mode(False):

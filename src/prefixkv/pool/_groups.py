@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from prefixkv.attention import _checks as check
+from prefixkv._checks import check_int
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 # Each group costs the manager a block table per step, so a little padding is worth fewer groups.
@@ -22,7 +22,7 @@ class Grouping(NamedTuple):
 def group_layers(layer_windows: Sequence[int | None]) -> Grouping:
     if not isinstance(layer_windows, Iterable) or isinstance(layer_windows, str | bytes):
         raise InvalidTypeError(f"layer_windows must list a window or None for each layer, not {layer_windows!r}")
-    layers = [None if w is None else check.count(f"layer_windows[{i}]", w) for i, w in enumerate(layer_windows)]
+    layers = [None if w is None else check_int(f"layer_windows[{i}]", w, 1) for i, w in enumerate(layer_windows)]
     if not layers:
         raise InvalidValueError("layer_windows is empty: it needs a window or None for each layer")
     counts = Counter(layers)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,13 +12,15 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from prefixkv.attention import _checks as check
-from prefixkv.attention._backend import FP8_DTYPES, QUERY_DTYPES, Cache, choose
-from prefixkv.attention._warmup import warm_up
+from prefixkv._checks import check_int, check_number
+from prefixkv.attention.backend import FP8_DTYPES, QUERY_DTYPES, Cache, choose
+from prefixkv.attention.tensors import MAX_HEAD_DIM, check_backend, check_dtype_pair, check_heads, check_tensor
+from prefixkv.attention.warmup import warm_up
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.pool._batch import Batch
 from prefixkv.pool._buffers import FixedBuffers, upload
 from prefixkv.pool._groups import group_layers
+from prefixkv.pool._layers import Layers
 
 if TYPE_CHECKING:
     from prefixkv.core.scheduling.layout import Layout
@@ -68,12 +69,12 @@ class KVPool:
         device: torch.device | str = "cpu",
         backend: str = "auto",
     ) -> None:
-        num_layers, heads = check.count("num_layers", num_layers, 2**12), check.count("num_kv_heads", num_kv_heads)
-        block_size = check.count("block_size", block_size)
-        dim = check.count("head_dim", head_dim, check.MAX_HEAD_DIM)
-        v_dim = dim if v_head_dim is None else check.count("v_head_dim", v_head_dim, check.MAX_HEAD_DIM)
-        self._query_heads = None if num_query_heads is None else check.count("num_query_heads", num_query_heads)
-        check.heads(self._query_heads or heads, heads)
+        num_layers, heads = check_int("num_layers", num_layers, 1, 2**12), check_int("num_kv_heads", num_kv_heads, 1)
+        block_size = check_int("block_size", block_size, 1)
+        dim = check_int("head_dim", head_dim, 1, MAX_HEAD_DIM)
+        v_dim = dim if v_head_dim is None else check_int("v_head_dim", v_head_dim, 1, MAX_HEAD_DIM)
+        query_heads = None if num_query_heads is None else check_int("num_query_heads", num_query_heads, 1)
+        check_heads(query_heads or heads, heads)
         grouping = group_layers([None] * num_layers if layer_windows is None else layer_windows)
         if len(grouping.places) != num_layers:
             raise InvalidValueError(f"layer_windows has {len(grouping.places)} entries for {num_layers} layers")
@@ -81,13 +82,13 @@ class KVPool:
         for name, given, allowed in (("dtype", dtype, QUERY_DTYPES), ("kv_dtype", kv_dtype, QUERY_DTYPES + FP8_DTYPES)):
             if given not in allowed:
                 raise InvalidTypeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {given!r}")
-        check.dtype_pair(dtype, kv_dtype)
+        check_dtype_pair(dtype, kv_dtype)
         k_scales, v_scales = _per_layer("k_scale", k_scale, num_layers), _per_layer("v_scale", v_scale, num_layers)
         if page_layout not in ("HND", "NHD"):
             raise InvalidValueError(f"page_layout must be 'HND' or 'NHD', not {page_layout!r}")
-        check.backend(backend)
+        check_backend(backend)
         device = _usable(device)
-        self._backend, self._dtype, self._windows = choose(backend, device), dtype, grouping.windows
+        backend = choose(backend, device)
 
         page_bytes = block_size * heads * (dim + v_dim) * kv_dtype.itemsize
         num_blocks = _num_blocks(num_blocks, memory_bytes, grouping.slots * page_bytes)
@@ -100,9 +101,10 @@ class KVPool:
             else:
                 k, v = (torch.unflatten(half, 2, (block_size, heads, -1)) for half in halves)
             views = [(k[slot].detach(), v[slot].detach()) for slot in range(grouping.slots)]
-        self._layers = [
+        caches = [
             (group, Cache(*views[slot], *scales)) for (group, slot), *scales in zip(grouping.places, k_scales, v_scales)
         ]
+        self._layers = Layers(caches, grouping.windows, query_heads, dtype, backend)
         described = {
             "format": 1,
             "byteorder": sys.byteorder,
@@ -129,12 +131,12 @@ class KVPool:
     @property
     def block_size(self) -> int:
         """Tokens per block."""
-        return self._layers[0][1].block_size
+        return self._layers.caches[0][1].block_size
 
     @property
     def windows(self) -> tuple[int | None, ...]:
         """Each layer group's window, as `BlockManager` takes them."""
-        return self._windows
+        return self._layers.windows
 
     @property
     def bytes_per_block(self) -> int:
@@ -149,12 +151,12 @@ class KVPool:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that `attend` takes and returns."""
-        return self._dtype
+        return self._layers.dtype
 
     @property
     def kv_dtype(self) -> torch.dtype:
         """The dtype that the pool stores."""
-        return self._layers[0][1].dtype
+        return self._layers.caches[0][1].dtype
 
     @property
     def device(self) -> torch.device:
@@ -164,7 +166,7 @@ class KVPool:
     @property
     def backend(self) -> str:
         """The back end in use; never `"auto"`."""
-        return self._backend
+        return self._layers.backend
 
     @property
     def fingerprint(self) -> str:
@@ -176,12 +178,12 @@ class KVPool:
 
         Layers of different groups may share these tensors; they never hold the same block at once.
         """
-        cache = self._layer(layer)[1]
+        cache = self._layers.find(layer)[1]
         return cache.k, cache.v
 
     def group_of(self, layer: int) -> int:
         """The group whose slots and block tables `layer` uses."""
-        return self._layer(layer)[0]
+        return self._layers.find(layer)[0]
 
     def warmup(self) -> None:
         """Compile every kernel that a step on this pool can need. The pool's contents are left as they are.
@@ -189,12 +191,12 @@ class KVPool:
         Raises:
             InvariantError: if the kernels disagree with the reference on a small case.
         """
-        caches = [cache for _, cache in self._layers]
-        warm_up(self._backend, caches, self._dtype, self._query_heads or caches[0].kv_heads)
+        caches = [cache for _, cache in self._layers.caches]
+        warm_up(self.backend, caches, self.dtype, self._layers.num_query_heads or caches[0].kv_heads)
 
     def fixed_buffers(self, *, max_tokens: int, max_sequences: int, max_blocks: int) -> FixedBuffers:
         """Buffers for `prepare`, for steps of up to these sizes; `max_blocks` is that of the longest sequence."""
-        return FixedBuffers(max_tokens, max_sequences, max_blocks, len(self._windows), self.device)
+        return FixedBuffers(max_tokens, max_sequences, max_blocks, len(self.windows), self.device)
 
     def prepare(self, layout: Layout, *, buffers: FixedBuffers | None = None, shared_prefixes: bool = False) -> Batch:
         """Run a step's block copies and upload its arrays, once for all layers.
@@ -212,10 +214,10 @@ class KVPool:
             raise InvalidTypeError(f"prepare takes step.layout, not {type(layout).__name__}")
         if buffers is not None and not isinstance(buffers, FixedBuffers):
             raise InvalidTypeError(f"buffers must come from pool.fixed_buffers(), not be {type(buffers).__name__}")
-        if (layout.block_size, layout.windows) != (self.block_size, self._windows):
+        if (layout.block_size, layout.windows) != (self.block_size, self.windows):
             raise InvalidValueError(
                 f"the step has block_size={layout.block_size} and windows={layout.windows}: build its "
-                f"manager with this pool's block_size={self.block_size} and windows={self._windows}"
+                f"manager with this pool's block_size={self.block_size} and windows={self.windows}"
             )
         used: list[NDArray[Any]] = [layout.copies, *map(layout.block_tables, range(layout.num_groups))]
         for blocks in used:
@@ -224,8 +226,8 @@ class KVPool:
                     f"the step uses block {blocks.max()}: build its manager with this pool's "
                     f"num_blocks={self.num_blocks}"
                 )
-        shared = [shared_prefixes and window is None for window in self._windows]
-        batch = Batch(self, upload(layout, shared, self.block_size, self.device, buffers))
+        shared = [shared_prefixes and window is None for window in self.windows]
+        batch = Batch(self._layers, upload(layout, shared, self.block_size, self.device, buffers))
         if len(layout.copies):
             copies = torch.tensor(layout.copies, device="cpu")
             sources, destinations = copies.to(self.device, non_blocking=True).unbind(1)
@@ -253,7 +255,7 @@ class KVPool:
                 `[n, bytes_per_block]`.
         """
         index = self._index(ids)
-        check.tensor("data", data, (len(index), self.bytes_per_block), (torch.uint8,), None)
+        check_tensor("data", data, (len(index), self.bytes_per_block), (torch.uint8,), None)
         if len(np.unique(index)) != len(index):
             raise InvalidValueError("ids names a block twice, so which data it would get is undefined")
         pages = torch.unflatten(data.to(self.device), 1, (self._bytes.shape[0], self._bytes.shape[2]))
@@ -264,16 +266,6 @@ class KVPool:
     def _words(self) -> Tensor:
         """The pool as the widest integers that divide a page, since torch indexes element by element."""
         return self._bytes.view(torch.int64) if self._bytes.shape[2] % 8 == 0 else self._bytes
-
-    def _layer(self, layer: int) -> tuple[int, Cache]:
-        if type(layer) is not int:
-            try:
-                layer = operator.index(layer)
-            except TypeError:
-                raise InvalidTypeError(f"layer must be an int, not {type(layer).__name__}") from None
-        if not 0 <= layer < len(self._layers):
-            raise InvalidValueError(f"layer must be from 0 to {len(self._layers) - 1}, not {layer}")
-        return self._layers[layer]
 
     def _index(self, ids: ArrayLike) -> NDArray[np.int64]:
         try:
@@ -287,12 +279,17 @@ class KVPool:
         return index.astype(np.int64)
 
 
+def view_blocks(pool: KVPool) -> Tensor:
+    """The pool's own memory as uint8 `[num_blocks, layers, page bytes]`, for the tiers to copy from and to."""
+    return pool._bytes.transpose(0, 1)
+
+
 def _per_layer(name: str, scale: Any, num_layers: int) -> list[float]:
     if isinstance(scale, Tensor | np.ndarray):
         scale = scale.tolist()
     if not isinstance(scale, Iterable):
-        return [check.positive(name, scale)] * num_layers
-    scales = [check.positive(f"{name}[{i}]", value) for i, value in enumerate(scale)]
+        return [check_number(name, scale)] * num_layers
+    scales = [check_number(f"{name}[{i}]", value) for i, value in enumerate(scale)]
     if len(scales) != num_layers:
         raise InvalidValueError(f"{name} has {len(scales)} entries for {num_layers} layers")
     return scales
@@ -302,10 +299,10 @@ def _num_blocks(num_blocks: int | None, memory_bytes: int | None, bytes_per_bloc
     if (num_blocks is None) == (memory_bytes is None):
         raise InvalidValueError("give exactly one of num_blocks and memory_bytes")
     if num_blocks is None:
-        num_blocks = check.count("memory_bytes", memory_bytes, 2**60) // bytes_per_block
+        num_blocks = check_int("memory_bytes", memory_bytes, 1, 2**60) // bytes_per_block
         if num_blocks == 0:
             raise InvalidValueError(f"memory_bytes={memory_bytes} is less than one block of {bytes_per_block} bytes")
-    return check.count("num_blocks", num_blocks)
+    return check_int("num_blocks", num_blocks, 1)
 
 
 def _usable(device: torch.device | str) -> torch.device:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from itertools import repeat
 from numbers import Real
 
+from prefixkv._checks import MAX_INT32, check_int, check_type
 from prefixkv.core.cache.policy import EvictionPolicy
 from prefixkv.core.manager import MAX_BLOCK_SIZE, MAX_BLOCKS, BlockManager
 from prefixkv.core.sequence import Sequence
-from prefixkv.core.values.checks import MAX_INT32, check_int, check_type
 from prefixkv.errors import InvalidValueError
 from prefixkv.replay._trace import Request, Trace
 

@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv._checks import check_int, check_type, describe
 from prefixkv.core.manager import MAX_BLOCK_SIZE
-from prefixkv.core.values.checks import check_int, check_type, describe
 from prefixkv.core.values.tokens import MAX_TOKENS, as_numpy, read_tokens
 from prefixkv.errors import InvalidValueError, PrefixKVError
 from prefixkv.replay._lines import read_lines

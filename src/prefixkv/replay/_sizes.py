@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from prefixkv.core.values.checks import check_int, describe
+from prefixkv._checks import check_int, describe
 from prefixkv.errors import InvalidValueError, PrefixKVError
 
 _SIZE = re.compile(r"(\d[\d_]{0,20}(?:\.\d{1,20})?|\.\d{1,20}) *([a-z]*)", re.ASCII)

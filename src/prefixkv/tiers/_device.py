@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from prefixkv.errors import InvalidValueError
-from prefixkv.pool import KVPool
+from prefixkv.pool import KVPool, view_blocks
 from prefixkv.tiers._format import Row
 
 Pairs = Iterable[tuple[int, Row]]
@@ -40,7 +40,7 @@ class Device:
     def __init__(self, pool: KVPool) -> None:
         self.num_blocks, self.block_bytes = pool.num_blocks, pool.bytes_per_block
         # `read_blocks` and `write_blocks` would copy twice, and through memory that is not pinned.
-        self._blocks = pool._bytes.transpose(0, 1)
+        self._blocks = view_blocks(pool)
         self._page_shape = tuple(self._blocks.shape[1:])
         # numpy copies on the calling thread alone, and leaves torch's threads to the model.
         self._array = self._blocks.numpy() if pool.device.type == "cpu" else None

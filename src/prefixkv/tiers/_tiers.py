@@ -6,9 +6,9 @@ import os
 from collections import deque
 from functools import partial
 
+from prefixkv._checks import check_type
 from prefixkv.core.manager import BlockManager
 from prefixkv.core.outside.ledger import Transfer
-from prefixkv.core.values.checks import check_type
 from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.pool import KVPool
 from prefixkv.tiers._stats import TierStats

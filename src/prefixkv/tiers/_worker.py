@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import weakref
 from contextlib import suppress
-from numbers import Real
 from queue import Empty
 
+from prefixkv._checks import check_int, check_number, check_type, describe
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.core.outside.tier_keys import tag
-from prefixkv.core.values.checks import check_int, check_type, describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.pool import KVPool
 from prefixkv.tiers._device import Device
@@ -64,12 +63,10 @@ class TierWorker:
         store_bytes = check_int("store_bytes", store_bytes, stored_size((b"",), pool.bytes_per_block), _MAX_BYTES)
         queue_bytes = check_int("queue_bytes", queue_bytes, pool.bytes_per_block, _MAX_BYTES)
         prefix = key_prefix(pool.fingerprint, _read_shard(shard))
-        check_type("timeout", timeout, Real)
-        if not 0 < timeout <= _MAX_TIMEOUT:
-            raise InvalidValueError(f"timeout must be above 0 and at most {_MAX_TIMEOUT} seconds, not {timeout}")
+        timeout = check_number("timeout", timeout, high=_MAX_TIMEOUT)
         if store is None and not host_blocks:
             raise InvalidValueError("there is no tier: give host_blocks, a store or both")
-        self._timeout, self._tally, device = float(timeout), Tally(), Device(pool)
+        self._timeout, self._tally, device = timeout, Tally(), Device(pool)
         self._store = None if store is None else open_store(store, store_bytes, self._timeout, self._tally)
         self._host = HostTier(device.allocate(host_blocks))
         self._num_blocks = pool.num_blocks

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from prefixkv.attention import _reference
-from prefixkv.attention._backend import Attender, Cache, Scoring, Tables, Writer
 from prefixkv.attention._cpu import fused
 from prefixkv.attention._cpu.abi import CHUNK
 from prefixkv.attention._spans import Span, read_groups, read_spans
+from prefixkv.attention.backend import Attender, Cache, Scoring, Tables, Writer
 
 # From this many queries on, gathering a sequence's pages is a small part of the work, and torch can gain from matrix
 # units. On x86 without them it measures slower than our kernel at any length.

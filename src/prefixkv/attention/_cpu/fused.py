@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from prefixkv.attention._backend import Cache, Scoring
 from prefixkv.attention._spans import Span
+from prefixkv.attention.backend import Cache, Scoring
 
 # The kernel behind `scaled_dot_product_attention`, which unlike that function also returns the log-sum-exp.
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu

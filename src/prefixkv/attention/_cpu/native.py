@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prefixkv.attention._backend import Cache, Scoring
 from prefixkv.attention._cpu import abi, kernels
 from prefixkv.attention._cpu.schedule import Schedule, packing
 from prefixkv.attention._cpu.simd import LOG2E
 from prefixkv.attention._cpu.threads import run
 from prefixkv.attention._reference import quantise
 from prefixkv.attention._spans import Span, read_slots
+from prefixkv.attention.backend import Cache, Scoring
 
 _WRITE = struct.Struct(f"{abi.WRITE.itemsize // 8}q")
 _ATTEND = struct.Struct(f"{abi.ATTEND.itemsize // 8 - 3}q3d")

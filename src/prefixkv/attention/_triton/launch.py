@@ -10,9 +10,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from prefixkv.attention._backend import Cache, Scoring, Tables
 from prefixkv.attention._triton import fp8, kernels, settings
 from prefixkv.attention._triton.settings import Tile
+from prefixkv.attention.backend import Cache, Scoring, Tables
 from prefixkv.errors import InvalidValueError
 
 _DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}

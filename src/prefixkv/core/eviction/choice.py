@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from prefixkv._checks import check_type
 from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.eviction.adaptive.policy import Adaptive
 from prefixkv.core.eviction.lru import LRU
-from prefixkv.core.values.checks import check_type
 from prefixkv.errors import InvalidValueError
 
 _log = logging.getLogger("prefixkv")

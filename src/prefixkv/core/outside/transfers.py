@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from prefixkv._checks import describe
 from prefixkv.core.outside.fetching import TierFetcher
 from prefixkv.core.outside.ledger import Ledger, Transfer
 from prefixkv.core.outside.saving import Saver
 from prefixkv.core.parts import Parts
-from prefixkv.core.values.checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 

@@ -10,8 +10,8 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv._checks import check_int, describe, is_ordered
 from prefixkv.core.scheduling.sharing import SharedPrefixes, find_shared_prefixes
-from prefixkv.core.values.checks import check_int, describe, is_ordered
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 

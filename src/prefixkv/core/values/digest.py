@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from prefixkv.core.values.checks import describe
+from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 _MAX_DEPTH = 64

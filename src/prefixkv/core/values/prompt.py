@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.values.checks import check_int, check_type, describe
+from prefixkv._checks import check_int, check_type, describe
 from prefixkv.core.values.content import Content, Scope, Span, Spans
 from prefixkv.core.values.tokens import MAX_TOKENS, Ints, TokensLike, read_tokens
 from prefixkv.errors import InvalidTypeError, InvalidValueError

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.values.checks import MAX_INT32, check_int, describe
+from prefixkv._checks import MAX_INT32, check_int, describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 MAX_TOKENS = 2**24

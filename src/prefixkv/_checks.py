@@ -1,9 +1,11 @@
-"""Checks on the arguments that callers bring."""
+"""Checks on the arguments that callers bring, for every package."""
 
 from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from sys import float_info
 from typing import Any
 
 from prefixkv.errors import InvalidTypeError, InvalidValueError
@@ -31,9 +33,21 @@ def check_int(name: str, value: Any, low: int, high: int = MAX_INT32) -> int:
 def _as_int(name: str, value: Any) -> int:
     """Takes numpy and tensor scalars, but no bools."""
     scalar = value.item() if getattr(value, "ndim", None) == 0 else value
-    if isinstance(scalar, bool) or not isinstance(scalar, int):
+    if isinstance(scalar, bool) or not isinstance(scalar, int | Integral):
         raise InvalidTypeError(f"{name} must be an int, not {describe(value)}")
     return int(scalar)
+
+
+def check_number(name: str, value: object, *, zero: bool = False, high: float = float_info.max) -> float:
+    """Return `value` as a float up to `high`, which must be above 0 unless `zero` allows it."""
+    if isinstance(value, bool) or not isinstance(value, float | int | Real):
+        raise InvalidTypeError(f"{name} must be a number, not {describe(value)}")
+    number = value if isinstance(value, int) else float(value)  # An int can be too large for a float.
+    if not (0 < number <= high or (zero and number == 0)):
+        lowest = "at least" if zero else "above"
+        allowed = f"finite and {lowest} zero" if high == float_info.max else f"{lowest} 0 and at most {high:g}"
+        raise InvalidValueError(f"{name} must be {allowed}, not {describe(value)}")
+    return float(number)
 
 
 def check_type(name: str, value: object, *types: type) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prefixkv.errors import InvalidValueError
 from prefixkv.replay._sizes import format_bytes, format_tokens
-from prefixkv.replay._sweep import Report, label
+from prefixkv.replay.sweep import Report, label
 
 _FORMATS = (".png", ".svg", ".pdf")
 _STYLES = {  # Colour, line and marker: they differ in grey and to colour-blind readers too.

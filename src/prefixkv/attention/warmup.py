@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prefixkv.attention import _reference
-from prefixkv.attention._backend import Backend, Cache, Scoring, Tables, load
+from prefixkv.attention.backend import Backend, Cache, Scoring, Tables, load
 from prefixkv.core.scheduling.sharing import find_shared_prefixes
 from prefixkv.errors import InvariantError
 

@@ -1,21 +1,18 @@
-"""Checks of types, shapes, dtypes and devices. None reads a tensor's values, so none waits for a GPU."""
+"""The shapes, dtypes and devices that the kernels take. No check reads a tensor's values, so none waits for a GPU."""
 
 from __future__ import annotations
-
-import math
-from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
-from prefixkv.attention._backend import BACKENDS, FP8_DTYPES, QUERY_DTYPES
+from prefixkv.attention.backend import BACKENDS, FP8_DTYPES, QUERY_DTYPES
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 INDEX_DTYPES = (torch.int32, torch.int64)
 MAX_HEAD_DIM = 256
 
 
-def tensor(
+def check_tensor(
     name: str,
     value: object,
     shape: tuple[int | str, ...],
@@ -33,32 +30,12 @@ def tensor(
         raise InvalidValueError(f"{name} is on {value.device}, but the cache is on {device}")
 
 
-def positive(name: str, value: object) -> float:
-    """`value` as a float, if it is a finite number above zero."""
-    if isinstance(value, bool) or not isinstance(value, float | int | Real):
-        raise InvalidTypeError(f"{name} must be a number, not {type(value).__name__}")
-    number = float(value)
-    if not 0 < number < math.inf:
-        raise InvalidValueError(f"{name} must be finite and above zero, not {value}")
-    return number
-
-
-def count(name: str, value: object, most: int = 2**31 - 1) -> int:
-    """`value` as an int, if it is an integer from 1 to `most`."""
-    if isinstance(value, bool) or not isinstance(value, int | Integral):
-        raise InvalidTypeError(f"{name} must be an int, not {type(value).__name__}")
-    number = int(value)
-    if not 1 <= number <= most:
-        raise InvalidValueError(f"{name} must be from 1 to {most}, not {value}")
-    return number
-
-
-def backend(name: object) -> None:
+def check_backend(name: object) -> None:
     if name not in BACKENDS:
         raise InvalidValueError(f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {name!r}")
 
 
-def dtype_pair(dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
+def check_dtype_pair(dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
     """Kernels convert the cache to the queries' dtype, so that must lose nothing."""
     if dtype not in (kv_dtype, torch.float32) and kv_dtype not in FP8_DTYPES:
         raise InvalidTypeError(
@@ -66,28 +43,28 @@ def dtype_pair(dtype: torch.dtype, kv_dtype: torch.dtype) -> None:
         )
 
 
-def caches(k_cache: Tensor, v_cache: Tensor) -> None:
-    tensor("k_cache", k_cache, ("blocks", "block_size", "kv_heads", "dim"), QUERY_DTYPES + FP8_DTYPES, None)
-    tensor("v_cache", v_cache, (*k_cache.shape[:3], "v_dim"), (k_cache.dtype,), k_cache.device)
+def check_caches(k_cache: Tensor, v_cache: Tensor) -> None:
+    check_tensor("k_cache", k_cache, ("blocks", "block_size", "kv_heads", "dim"), QUERY_DTYPES + FP8_DTYPES, None)
+    check_tensor("v_cache", v_cache, (*k_cache.shape[:3], "v_dim"), (k_cache.dtype,), k_cache.device)
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
         if cache.numel() == 0:
             raise InvalidValueError(f"{name} is empty: its shape is {list(cache.shape)}")
         if cache.shape[3] > MAX_HEAD_DIM:
             raise InvalidValueError(f"{name} has head size {cache.shape[3]}, and the limit is {MAX_HEAD_DIM}")
-        last_axis(name, cache)
+        check_last_axis(name, cache)
 
 
-def last_axis(name: str, value: Tensor) -> None:
+def check_last_axis(name: str, value: Tensor) -> None:
     """Other inputs are copied if need be, but a tensor that is written in place cannot be."""
     if value.stride(-1) != 1 and value.shape[-1] > 1:
         raise InvalidValueError(f"the last axis of {name} must be contiguous, but its stride is {value.stride(-1)}")
 
 
-def heads(num_heads: int, kv_heads: int) -> None:
+def check_heads(num_heads: int, kv_heads: int) -> None:
     if num_heads == 0 or num_heads % kv_heads:
         raise InvalidValueError(f"{num_heads} query heads are not a positive multiple of {kv_heads} KV heads")
 
 
-def per_head(name: str, value: Tensor | None, num_heads: int, device: torch.device) -> None:
+def check_per_head(name: str, value: Tensor | None, num_heads: int, device: torch.device) -> None:
     if value is not None:
-        tensor(name, value, (num_heads,), QUERY_DTYPES, device)
+        check_tensor(name, value, (num_heads,), QUERY_DTYPES, device)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from prefixkv.replay._sizes import format_bytes, format_tokens
-from prefixkv.replay._sweep import Progress, Report, label
+from prefixkv.replay.sweep import Progress, Report, label
 
 
 @contextmanager

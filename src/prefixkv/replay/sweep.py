@@ -8,9 +8,9 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+from prefixkv._checks import check_int
 from prefixkv.core.eviction.choice import POLICIES
 from prefixkv.core.manager import MAX_BLOCK_SIZE
-from prefixkv.core.values.checks import check_int
 from prefixkv.errors import InvalidValueError
 from prefixkv.replay._bounds import Reuse
 from prefixkv.replay._drive import STEP_MS, check_step, count_blocks, replay
