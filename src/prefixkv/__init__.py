@@ -1,5 +1,6 @@
 """A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch."""
 
+from prefixkv.core.cache.kinds import Full, GroupKind, Window
 from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.explain import Explanation
@@ -37,6 +38,8 @@ __all__ = [
     "Events",
     "EvictionPolicy",
     "Explanation",
+    "Full",
+    "GroupKind",
     "InvalidTypeError",
     "InvalidValueError",
     "InvariantError",
@@ -55,5 +58,6 @@ __all__ = [
     "Step",
     "Transfer",
     "Transfers",
+    "Window",
     "digest",
 ]

@@ -47,7 +47,7 @@ def check_number(name: str, value: object, *, zero: bool = False, high: float = 
         lowest = "at least" if zero else "above"
         allowed = f"finite and {lowest} zero" if high == float_info.max else f"{lowest} 0 and at most {high:g}"
         raise InvalidValueError(f"{name} must be {allowed}, not {describe(value)}")
-    return float(number)
+    return float(min(number, float_info.max))
 
 
 def check_type(name: str, value: object, *types: type) -> None:

@@ -6,29 +6,30 @@ from collections import Counter
 
 import numpy as np
 
-from prefixkv.core.cache.allocator import HOLD, INDEXED
-from prefixkv.core.cache.geometry import HOLE
-from prefixkv.core.cache.run import Run
+from prefixkv.core.cache.allocator import HOLD, PUBLISHED
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.table import HOLE
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.state import SequenceState
+from prefixkv.core.values.arrays import Ints, as_numpy
 from prefixkv.core.values.content import spans_within
-from prefixkv.core.values.tokens import Ints, as_numpy
 from prefixkv.errors import InvariantError
 
 
 def audit(parts: Parts) -> None:
-    runs, states = parts.index.runs(), list(parts.rows.states.values())
-    tips = Counter(parts.rows.tips() + parts.leases.tips() + list(parts.evictor.queue.owners))
-    _require(tips.keys() <= set(runs), "a pinned run is not in the index")
-    _require(parts.index.num_idle == sum(run.idle for run in runs), "the count of idle runs is off")
-    for run in runs:
-        _check_run(parts, run, tips[run])
+    nodes, fetcher = parts.tree.nodes(), parts.scheduler.fetcher
+    states = [holder for holder in parts.holders.all if isinstance(holder, SequenceState)]
+    locks = Counter(parts.holders.last_nodes() + parts.leases.last_nodes() + list(parts.queue.locked_for))
+    _require(locks.keys() <= set(nodes), "a locked node is not in the tree")
+    _require(parts.tree.num_evictable == sum(node.is_evictable for node in nodes), "the evictable nodes are miscounted")
+    for node in nodes:
+        _check_node(node, locks[node])
     for state in states:
         _check_state(parts, state)
-    held = [state.table for state in states] + [blocks for each in parts.extensions for blocks in each.held()]
-    held += [blocks for _, _, blocks in parts.pipeline.deferred if blocks]
-    held += [swap.sources for flight in parts.pipeline.flights for swap in flight.swaps.values()]
-    _check_blocks(parts, held, [run.blocks for run in runs])
+    held = [state.table.ids for state in states] + (fetcher.held() if fetcher else [])
+    held += [blocks for _, _, blocks in parts.open_steps.deferred if blocks]
+    held += [copy.sources.ids for step in parts.open_steps.steps for copy in step.copies.values()]
+    _check_blocks(parts, held, [node.table.ids for node in nodes])
 
 
 def _require(condition: object, fault: str) -> None:
@@ -37,56 +38,52 @@ def _require(condition: object, fault: str) -> None:
 
 
 def _check_blocks(parts: Parts, held: list[Ints], published: list[Ints]) -> None:
-    allocator = parts.allocator
+    allocator, ref_counts = parts.tree.allocator, parts.tree.allocator.ref_counts.obj
     holds, listings = (
         np.bincount(np.frombuffer(b"".join(tables), np.int32) - HOLE, minlength=allocator.num_blocks + 1)[1:]
         for tables in (held, published)
     )
     _require(listings.max() <= 1, "a block is published twice")
-    _require(np.array_equal(allocator.use, holds * HOLD + listings * INDEXED), "a block's use count is off")
+    _require(np.array_equal(ref_counts, holds * HOLD + listings * PUBLISHED), "a block's reference count is off")
     _require(allocator.num_held == np.count_nonzero(holds), "the count of held blocks is off")
     free = np.sort(as_numpy(allocator.free)[: allocator.num_free])
-    _require(np.array_equal(free, (allocator.use == 0).nonzero()[0]), "the free list is not the unused blocks")
+    _require(np.array_equal(free, (ref_counts == 0).nonzero()[0]), "the free list is not the unused blocks")
 
 
-def _check_run(parts: Parts, run: Run, tips: int) -> None:
-    geometry = parts.geometry
-    size, groups = geometry.block_size, geometry.groups
-    _require(run.pins == tips + sum(child.pins > 0 for child in run.children.values()), "a run's pin count is off")
-    _require(run.idle == (run.parent is not None and not run.pins), "a run is both idle and pinned, or neither")
-    _require(run.pins or run.children or run.parent is not None, "an unused root was kept")
-    _require((run.start < run.end) == (run.parent is not None), "a run is empty")
-    _require(geometry.columns(len(run.tokens)) == run.end - run.start, "a run's tokens do not fit its columns")
-    _require(len(run.blocks) == (run.end - run.start) * groups, "a run's blocks do not fit its columns")
-    _require(len(run.tokens) % size == 0 or (len(run.tokens) < size and not run.children), "a run ends in mid-block")
-    _require(run.spans == spans_within(run.spans, run.offset, run.offset + len(run.tokens)), "a run has a stray span")
-    _require(run.sorted_labels is None or run.sorted_labels == sorted(run.children), "the sorted labels are off")
-    for group, window in enumerate(geometry.windows):
-        _require(window is not None or HOLE not in run.blocks[group::groups], "a full-attention group has a hole")
-    for label, child in run.children.items():
-        _require(child.parent is run and child.start == run.end == child.offset // size, "a child is misplaced")
-        _require(label == child.label == child.key(child.offset, child.offset + size), "a child is mislabelled")
+def _check_node(node: Node, num_locks: int) -> None:
+    groups, length, children = node.table.groups, len(node.tokens), node.children
+    size, num_columns, is_root = groups.block_size, node.end_column - node.start_column, node.parent is None
+    num_locks += sum(child.lock_count > 0 for child in children.values())
+    _require(node.lock_count == num_locks, "a node's lock count is off")
+    _require(node.is_evictable == (not is_root and not num_locks), "a node is both evictable and locked, or neither")
+    _require(num_locks or children or not is_root, "an unused root was kept")
+    _require((num_columns > 0) != is_root, "a node is empty")
+    _require(groups.count_columns(length) == num_columns, "a node's tokens do not fit its columns")
+    _require(len(node.table.ids) == num_columns * groups.count, "a node's blocks do not fit its columns")
+    _require(length % size == 0 or (length < size and not children), "a node ends in mid-block")
+    _require(node.spans == spans_within(node.spans, node.offset, node.offset + length), "a node has a stray span")
+    _require(node.sorted_child_keys in (None, sorted(children)), "the sorted child keys are off")
+    _require(not any(HOLE in node.table.group(group) for group in groups.full), "a full-attention group has a hole")
+    for key, child in children.items():
+        is_adjacent = child.start_column == node.end_column == child.offset // size
+        _require(child.parent is node and is_adjacent, "a child is misplaced")
+        _require(key == child.child_key == child.key(child.offset, child.offset + size), "a child has the wrong key")
 
 
 def _check_state(parts: Parts, state: SequenceState) -> None:
-    geometry, rows = parts.geometry, parts.rows
-    groups, table = geometry.groups, state.table
-    _require(0 <= state.computed <= state.planned <= len(state.tokens), "a sequence's positions are out of order")
-    _require(not (state.admitted and state in parts.evictor.queue.known), "a running sequence is in the queue")
-    in_flight = state.ticket.is_loader or parts.pipeline.containing(state)
-    _require(state.computed == state.planned or in_flight, "planned tokens are in no step")
-    mirrored = rows.length[state.row], rows.last[state.row]
-    _require(mirrored == (len(state.tokens), state.tokens[-1]), "a sequence's row is stale")
-    _require(len(table) == geometry.columns(state.planned) * groups, "a table does not fit its sequence")
-    if not state.closed and not state.ticket.is_loader:
-        for group, window in enumerate(geometry.windows):
-            first = 0 if window is None else geometry.first_column(window, state.computed)
-            _require(HOLE not in table[first * groups + group :: groups], "a sequence lacks a block that it reads")
-    if state.tip is None:
-        return
-    _require(state.tip.end * geometry.block_size <= min(state.computed, state.final), "an unfinished block is pinned")
-    for run in state.tip.path_after(0):
-        end = run.end * geometry.block_size
-        _require(run.scope == state.scope and run.tokens_agree_until(state, end) == end, "a path has other tokens")
-        own = table[run.start * groups : run.end * groups]
-        _require(all(a == b or HOLE in (a, b) for a, b in zip(own, run.blocks)), "a duplicate block was not merged")
+    table, rows, num_computed, num_planned = state.table, state.rows, state.num_computed, state.num_planned
+    size = table.groups.block_size
+    _require(0 <= num_computed <= num_planned <= len(state.tokens), "a sequence's positions are out of order")
+    _require(not (state.is_admitted and state in parts.queue.waiters), "a running sequence is in the queue")
+    _require(num_computed == num_planned or parts.open_steps.containing(state), "planned tokens are in no step")
+    in_row = rows.length[state.row], rows.last_token[state.row]
+    _require(in_row == (len(state.tokens), state.tokens[-1]), "a sequence's row is stale")
+    _require(len(table.ids) == table.groups.count_blocks(num_planned), "a table does not fit its sequence")
+    for group, kind in enumerate(() if state.is_closed else table.groups.kinds):
+        first = kind.first_position(num_computed) // size
+        _require(HOLE not in table.group(group, first), "a sequence lacks a block that it reads")
+    for node in state.last_node.path_after(0) if state.last_node else ():
+        end, own = node.end_column * size, table.columns(node.start_column, node.end_column)
+        _require(end <= min(num_computed, state.num_known), "an unfinished block is locked")
+        _require(node.scope == state.scope and node.tokens_agree_until(state, end) == end, "a path has other tokens")
+        _require(all(a == b or HOLE in (a, b) for a, b in zip(own.ids, node.table.ids)), "a duplicate was not merged")

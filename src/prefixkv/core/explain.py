@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from prefixkv.core.cache.matching import Hit
-from prefixkv.core.cache.run import Run
+from prefixkv.core.cache.matching import PrefixMatch
+from prefixkv.core.cache.node import Node
 from prefixkv.core.parts import Parts
-from prefixkv.core.scheduling.admission import quote_prompt
+from prefixkv.core.scheduling.admission import prompt_cost
 from prefixkv.core.values.content import Content, Scope
 
 Kind = Literal[
@@ -38,30 +38,30 @@ class Explanation:
 
 
 def explain(parts: Parts, content: Content) -> Explanation:
-    hit = quote_prompt(parts.index, content).hit
-    return Explanation(len(content.tokens), hit.length, *_find_reason(parts, content, hit))
+    match = prompt_cost(parts.tree, content).match
+    return Explanation(len(content.tokens), match.num_tokens, *_find_reason(parts, content, match))
 
 
-def _find_reason(parts: Parts, content: Content, hit: Hit) -> _Finding:
-    size = parts.geometry.block_size
-    column, end = hit.length // size, hit.matched * size
-    if not parts.planner.use_cache:
+def _find_reason(parts: Parts, content: Content, match: PrefixMatch) -> _Finding:
+    size = parts.tree.groups.block_size
+    column, end = match.num_tokens // size, match.num_equal_columns * size
+    if not parts.holders.use_cache:
         return "disabled", 0, "the prefix cache is disabled"
-    if hit.length == _longest_possible(content, 1 if parts.index.partial_hits else size):
-        return "complete", hit.length, "that is all that can be, since the end of a prompt is always computed"
-    if _is_on_its_way(parts, content, column):
-        return "in_flight", hit.length, f"the block at position {column * size} is still being computed or loaded"
-    if hit.length < end:
+    if match.num_tokens == _longest_possible(content, 1 if parts.tree.partial_hits else size):
+        return "complete", match.num_tokens, "that is all that can be, since the end of a prompt is always computed"
+    if any(holder.will_publish(content, (column + 1) * size) for holder in parts.holders.all):
+        return "in_flight", match.num_tokens, f"the block at position {column * size} is still being computed or loaded"
+    if match.num_tokens < end:
         for span in content.spans:
             if span.atomic and span.start < end < span.end:
                 return "atomic", span.start, f"only a part of the atomic span at position {span.start} is cached"
         return "window", end, f"the tokens match up to position {end}, but the window before it is gone"
-    if cause := parts.evictor.history.recall(content, hit.matched):
+    if cause := parts.evictor.history.recall(content, match.num_equal_columns):
         return cause, end, f"the block at position {end} was {cause}"
-    position, tokens_position, continues = _divergence(hit.run, hit.matched, content, size)
+    position, tokens_position, continues = _divergence(match.node, match.num_equal_columns, content, size)
     if position < tokens_position:
         return "media", position, f"what is cached has a different image or other media at position {position}"
-    if finding := _in_another_scope(parts, content, hit.matched):
+    if finding := _in_another_scope(parts, content, match.num_equal_columns):
         return finding
     if continues and position:
         return "tokens", position, f"the tokens differ at position {position} from what is cached"
@@ -69,7 +69,7 @@ def _find_reason(parts: Parts, content: Content, hit: Hit) -> _Finding:
 
 
 def _longest_possible(content: Content, unit: int) -> int:
-    """The hit if all of `content` were cached, in multiples of `unit` tokens."""
+    """Return the hit if all of `content` were cached, in multiples of `unit` tokens."""
     length = (len(content.tokens) - 1) // unit * unit
     for start, end in reversed(content.atomic_ranges()):
         if start < length < end:
@@ -77,20 +77,10 @@ def _longest_possible(content: Content, unit: int) -> int:
     return length
 
 
-def _is_on_its_way(parts: Parts, content: Content, column: int) -> bool:
-    """Whether a running sequence, or a load, has this column still ahead of it."""
-    end = (column + 1) * parts.geometry.block_size
-    return any(
-        state.admitted and state.store and state.computed < end <= state.final
-        and state.scope == content.scope and state.agrees_until(content, end) == end
-        for state in parts.rows.states.values()
-    )  # fmt: skip
-
-
-def _divergence(run: Run | None, column: int, content: Content, size: int) -> tuple[int, int, bool]:
-    """Where the closest cached continuation differs, where its tokens do, and whether it goes on from there."""
+def _divergence(node: Node | None, column: int, content: Content, size: int) -> tuple[int, int, bool]:
+    """Find where the closest cached continuation differs, where its tokens do, and whether it goes on from there."""
     end = min(len(content.tokens), (column + 1) * size)
-    candidates = [] if run is None else [run] if column < run.end else list(run.children.values())
+    candidates = [] if node is None else [node] if column < node.end_column else list(node.children.values())
     results = []
     for other in candidates:
         position = other.agrees_until(content, end)
@@ -99,18 +89,22 @@ def _divergence(run: Run | None, column: int, content: Content, size: int) -> tu
     return max(results, default=(column * size, column * size, False))
 
 
-def _in_another_scope(parts: Parts, content: Content, matched: int) -> _Finding | None:
-    size, best = parts.geometry.block_size, None
-    for root in parts.index.roots.values():
-        column = parts.index.walk(root, content, (len(content.tokens) - 1) // size)[1]
+def _in_another_scope(parts: Parts, content: Content, num_equal_columns: int) -> _Finding | None:
+    size, best = parts.tree.groups.block_size, None
+    for root in parts.tree.roots.values():
+        column = parts.tree.walk(root, content, (len(content.tokens) - 1) // size)[1]
         differences = _differences(content.scope, root.scope)
-        if column > matched and differences and (best is None or (-len(differences), column) > best[0]):
+        if column > num_equal_columns and differences and (best is None or (-len(differences), column) > best[0]):
             best = (-len(differences), column), differences
     if best is None:
         return None
     (_, column), differences = best
     what = " and ".join("version of the adapter" if kind == "version" else kind for kind in differences)
-    return differences[0], matched * size, f"{column * size} of these tokens are cached under a different {what}"
+    return (
+        differences[0],
+        num_equal_columns * size,
+        f"{column * size} of these tokens are cached under a different {what}",
+    )
 
 
 def _differences(mine: Scope, theirs: Scope) -> list[Kind]:

@@ -1,65 +1,61 @@
-"""Drops what has gone stale, while sequences that use it run on."""
+"""Drops what has gone stale, while the sequences that use it run on."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from prefixkv.core.cache.run import Run
+from prefixkv.core.cache.listener import EVERYTHING, Dependency
+from prefixkv.core.cache.node import Node
 from prefixkv.core.parts import Parts
 from prefixkv.core.values.content import Content
 
 
 def invalidate(parts: Parts, adapter: str | int | None, salt: str | bytes | None, media: str | bytes | None) -> None:
     """Drop what depends on any of the three that is not `None`."""
+    tree, named = parts.tree, (("adapter", adapter), ("salt", salt), ("media", media))
+    stale: list[Dependency] = [(field, name) for field, name in named if name is not None]
 
     def is_stale(content: Content) -> bool:
-        return (
-            (adapter is not None and content.scope.adapter == adapter)
-            or (salt is not None and content.scope.salt == salt)
-            or content.has_media(media)
-        )
+        return any(each in stale for each in content.scope.dependencies()) or content.has_media(media)
 
     def drop() -> None:
-        index = parts.index
-        for owner in (("adapter", adapter), ("salt", salt)):
-            for root in list(index.roots_by_owner.get(owner, ())):
+        for dependency in stale:
+            for root in list(tree.roots_by_dependency.get(dependency, ())):
                 parts.evictor.invalidate(root, 0)
-        if media is not None:
-            for run in index.runs():
-                if run.parent is not None and run.has_media(media):
-                    parts.evictor.invalidate(run, _first_column_with(run, media, parts.geometry.block_size))
+        for node in tree.nodes() if media is not None else ():
+            if node.parent is not None and node.has_media(media):
+                parts.evictor.invalidate(node, _first_column_with(node, media, tree.groups.block_size))
 
-    _unpinned(parts, is_stale, drop)
-    named = (("adapter", adapter), ("salt", salt), ("media", media))
-    for extension in parts.extensions:
-        extension.invalidated([(kind, name) for kind, name in named if name is not None])
+    _while_unlocked(parts, is_stale, drop)
+    for listener in tree.listeners:
+        listener.dropped(stale, renamed=False)
 
 
 def clear(parts: Parts, model: str) -> None:
     """Drop everything, and call the model `model` from now on."""
 
     def drop() -> None:
-        for root in list(parts.index.roots.values()):
+        for root in list(parts.tree.roots.values()):
             parts.evictor.invalidate(root, 0)
 
-    for extension in parts.extensions:
-        extension.check_model(model)
-    _unpinned(parts, lambda content: True, drop)
-    for extension in parts.extensions:
-        extension.cleared(renamed=model != parts.model)
+    _while_unlocked(parts, lambda content: True, drop)
+    for holder in parts.holders.all:
+        holder.tier_keys.clear()
+    for listener in parts.tree.listeners:
+        listener.dropped(EVERYTHING, renamed=model != parts.model)
     parts.model = model
 
 
-def _unpinned(parts: Parts, is_stale: Callable[[Content], bool], drop: Callable[[], None]) -> None:
-    for state in parts.rows.states.values():
-        if state.admitted and is_stale(state):
-            parts.holdings.detach(state)
-    parts.evictor.queue.unpin_all()
+def _while_unlocked(parts: Parts, is_stale: Callable[[Content], bool], drop: Callable[[], None]) -> None:
+    for holder in parts.holders.all:
+        if holder.is_admitted and is_stale(holder):
+            holder.detach()
+    parts.queue.unlock_all()
     leases = parts.leases.suspend_where(is_stale)
     drop()
     for lease in leases:
         parts.leases.resume(lease)
 
 
-def _first_column_with(run: Run, media: str | bytes, block_size: int) -> int:
-    return max(run.start, min(span.start for span in run.spans if span.digest == media) // block_size)
+def _first_column_with(node: Node, media: str | bytes | None, block_size: int) -> int:
+    return max(node.start_column, min(span.start for span in node.spans if span.digest == media) // block_size)

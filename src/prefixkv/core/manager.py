@@ -6,24 +6,28 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
-from numbers import Real
+from math import inf
 from operator import attrgetter
-from sys import float_info
 from typing import Any
 
-from prefixkv._checks import MAX_INT32, check_int, check_type, describe, is_ordered
+from prefixkv._checks import MAX_INT32, check_int, check_number, check_type, describe, is_ordered
 from prefixkv.core import invalidation
 from prefixkv.core.audit import audit
-from prefixkv.core.cache.geometry import Geometry
+from prefixkv.core.cache.groups import Groups
+from prefixkv.core.cache.kinds import DEFAULT_WINDOWS, NEVER, GroupKind, as_windows, read_kinds
 from prefixkv.core.cache.policy import EvictionPolicy
+from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.eviction.choice import choose_policy
 from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.explain import Explanation, explain
 from prefixkv.core.outside.events import Events
+from prefixkv.core.outside.saving import TierClient
 from prefixkv.core.outside.transfers import Transfers
 from prefixkv.core.parts import Parts
-from prefixkv.core.scheduling.admission import quote_prompt
-from prefixkv.core.scheduling.state import NEVER, Batch, SequenceState, Ticket
+from prefixkv.core.scheduling.admission import prompt_cost
+from prefixkv.core.scheduling.batch import Batch
+from prefixkv.core.scheduling.request import RequestInfo
+from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
@@ -34,7 +38,6 @@ from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, 
 
 MAX_BLOCKS = 2**27
 MAX_BLOCK_SIZE = 2**16
-MAX_GROUPS = 256
 
 _STATE = attrgetter("_state")
 
@@ -46,7 +49,7 @@ class Probe:
     num_cached: int
     """The tokens that a request would reuse now."""
     blocks_needed: int
-    """How much `held_blocks` would grow. For a windowed prompt that cannot be held at once, its peak need."""
+    """How much `held_blocks` would grow. For a prompt that only fits as it releases blocks, its peak need."""
 
 
 class BlockManager:
@@ -54,8 +57,8 @@ class BlockManager:
 
     - `num_blocks`, `block_size`: the pool has blocks `0 .. num_blocks - 1`, of `block_size` tokens each.
     - `model`: the identity of the weights. It enters every hash.
-    - `windows`: one entry per layer group: `None` for full attention, or a window in tokens that counts the
-      current one. All groups draw on the one set of blocks.
+    - `groups`: the kind of each layer group, such as `(Full(), Window(4096))`. All draw on the one set of blocks.
+    - `windows`: the same in short, as in `(None, 4096)`. Pass only one of the two.
     - `eviction`: `"lru"`, `"adaptive"` or an `EvictionPolicy`.
     - `partial_hits`: let a hit run to the exact token, by copying the block in which it ends.
     - `prefix_cache`: with `False`, nothing is published or reused.
@@ -71,23 +74,24 @@ class BlockManager:
         block_size: int = 16,
         *,
         model: str = "",
-        windows: Iterable[int | None] = (None,),
+        windows: Iterable[int | None] = DEFAULT_WINDOWS,
         eviction: str | EvictionPolicy = "lru",
         partial_hits: bool = False,
         prefix_cache: bool = True,
         clock: Callable[[], float] = time.monotonic,
+        groups: Iterable[GroupKind] | None = None,
     ) -> None:
         num_blocks = check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
-        geometry = Geometry(check_int("block_size", block_size, 1, MAX_BLOCK_SIZE), _read_windows(windows))
+        block_size, kinds = check_int("block_size", block_size, 1, MAX_BLOCK_SIZE), read_kinds(groups, windows)
         check_type("model", model, str)
         check_type("partial_hits", partial_hits, bool)
         check_type("prefix_cache", prefix_cache, bool)
         if not callable(clock):
             raise InvalidTypeError(f"clock must be a function that returns seconds, not {describe(clock)}")
         policy = choose_policy(eviction)
-        policy.start(num_blocks // geometry.groups * geometry.block_size, geometry.block_size)
-        self._parts = Parts(model, num_blocks, geometry, policy, partial_hits, clock)
-        self._parts.planner.use_cache = prefix_cache
+        policy.start(num_blocks // len(kinds) * block_size, block_size)
+        self._tree = RadixTree(Groups(block_size, kinds), num_blocks, policy, partial_hits)
+        self._parts = Parts(model, self._tree, prefix_cache, clock)
         self._lifecycle = self._parts.lifecycle
         self._transfers: Transfers | None = None
         self._events: Events | None = None
@@ -96,17 +100,22 @@ class BlockManager:
     @property
     def num_blocks(self) -> int:
         """The size of the pool."""
-        return self._parts.allocator.num_blocks
+        return self._tree.allocator.num_blocks
 
     @property
     def block_size(self) -> int:
         """Tokens per block."""
-        return self._parts.geometry.block_size
+        return self._tree.groups.block_size
+
+    @property
+    def groups(self) -> tuple[GroupKind, ...]:
+        """Each layer group's kind."""
+        return self._tree.groups.kinds
 
     @property
     def windows(self) -> tuple[int | None, ...]:
-        """Each layer group's window."""
-        return self._parts.geometry.windows
+        """Each layer group's window. Raises `StateError` if that cannot express `groups`."""
+        return as_windows(self.groups)
 
     @property
     def model(self) -> str:
@@ -120,12 +129,12 @@ class BlockManager:
         With `store=False` it publishes nothing. Raises `CapacityError` if the prompt could not run even in an empty
         pool.
         """
-        content, parts = content_of(prompt), self._parts
+        content, parts, holders = content_of(prompt), self._parts, self._parts.holders
         cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, NEVER)
         if type(store) is not bool:
             check_type("store", store, bool)
         parts.scheduler.check_capacity(len(content.tokens), content.atomic_ranges())
-        state = SequenceState(parts.rows, content, Ticket(len(content.tokens), cap), store and parts.planner.use_cache)
+        state = SequenceState(holders, content, RequestInfo(len(content.tokens), cap), store and holders.use_cache)
         parts.counters.open_sequences += 1
         return Sequence(self._lifecycle, state)
 
@@ -161,18 +170,18 @@ class BlockManager:
         try:
             outcome = self._parts.scheduler.plan(batch, budget, caps, preempt)
         except CapacityError as error:
-            error.sequence = passed[batch.places[error.sequence]]
+            error.sequence = passed[batch.list_indices[error.sequence]]
             raise
         step = Step(self._lifecycle, passed, outcome)
-        for extension in self._parts.extensions:
-            extension.planned()
+        if self._transfers is not None:
+            self._transfers._saver.end_plan()
         return step
 
     def probe(self, prompt: Prompt | TokensLike) -> Probe:
         """What `prompt` would reuse and need now. Changes nothing, and reveals nothing across salts."""
-        content, available = content_of(prompt), self._parts.allocator.num_available
-        offer = quote_prompt(self._parts.index, content)
-        return Probe(offer.hit.length, offer.at_once if offer.at_once <= available else offer.peak)
+        content, available = content_of(prompt), self._tree.allocator.num_available
+        match, _, blocks_at_once, peak_blocks = prompt_cost(self._tree, content)
+        return Probe(match.num_tokens, blocks_at_once if blocks_at_once <= available else peak_blocks)
 
     def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
         """A 63-bit hash for each full block, covering model, adapter, salt, media and all earlier tokens."""
@@ -189,12 +198,8 @@ class BlockManager:
         It covers blocks that are cached later too, and never starves a sequence.
         """
         content, priority = content_of(prompt), check_int("priority", priority, 0)
-        if ttl is not None:
-            if not isinstance(ttl, Real) or isinstance(ttl, bool):
-                raise InvalidTypeError(f"ttl must be a number of seconds, not {describe(ttl)}")
-            if not ttl >= 0:
-                raise InvalidValueError(f"ttl must be 0 seconds or more, not {ttl}")
-        return self._parts.leases.add(content, priority, None if ttl is None else min(ttl, float_info.max))
+        ttl = None if ttl is None else check_number("ttl, a number of seconds,", ttl, zero=True, high=inf)
+        return self._parts.leases.add(content, priority, ttl)
 
     def invalidate(
         self, *, adapter: str | int | None = None, salt: str | bytes | None = None, media: bytes | str | None = None
@@ -217,6 +222,8 @@ class BlockManager:
         """Drop everything, as `invalidate` does. After a change of weights, pass their new identity as `model`."""
         if model is not None:
             check_type("model", model, str)
+        if model == "" and self._transfers and self._transfers._client and self._transfers._client.has_store:
+            raise InvalidValueError("a store is attached, so model must name the weights and cannot be empty")
         invalidation.clear(self._parts, self.model if model is None else model)
 
     def transfers(self) -> Transfers:
@@ -224,11 +231,7 @@ class BlockManager:
 
         Raises `StateError` with `prefix_cache=False`.
         """
-        if not self._parts.planner.use_cache:
-            raise StateError("tiers need the prefix cache: drop prefix_cache=False")
-        if self._transfers is None or self._transfers.closed:
-            self._transfers = Transfers(self._parts)
-        return self._transfers
+        return attach_tiers(self, None) if self._transfers is None or self._transfers.closed else self._transfers
 
     def events(self, *, max_blocks: int = 65536) -> Events:
         """Start recording what is published and removed, and return the record. See `prefixkv.observe`.
@@ -247,8 +250,8 @@ class BlockManager:
         parts = self._parts
         if threading.get_ident() == self._owner:
             self._lifecycle.close_abandoned()
-        total, free = self.num_blocks, parts.allocator.num_free
-        held = min(parts.allocator.num_held, total - free)  # Another thread may read between two updates.
+        total, free = self.num_blocks, self._tree.allocator.num_free
+        held = min(self._tree.allocator.num_held, total - free)  # Another thread may read between two updates.
         blocks = {"num_blocks": total, "free_blocks": free, "held_blocks": held, "cached_blocks": total - free - held}
         return Stats(**blocks, leases=parts.leases.count_active(), **asdict(parts.counters))
 
@@ -274,28 +277,35 @@ class BlockManager:
         except AttributeError:
             stranger = next(item for item in passed if not isinstance(item, Sequence))
             raise InvalidTypeError(f"plan takes sequences from open(), not {describe(stranger)}") from None
-        rows = self._parts.rows
-        batch = rows.known_batch(states)
+        holders, batches = self._lifecycle.holders, self._lifecycle.batches
+        batch = batches.find(states)
         if batch is None:
-            for place, state in enumerate(states):
-                if getattr(state, "rows", None) is not rows:
-                    raise InvalidValueError(f"sequence {place} belongs to another manager")
-                if state.closed:
-                    raise StateError(f"sequence {place} is closed: take it off the list")
-            batch = Batch(states)
-            if len(states) > 1 and len(batch.places) < len(states):
-                place = next(batch.places[s] for place, s in enumerate(states) if batch.places[s] != place)
-                raise InvalidValueError(f"sequence {place} is repeated: pass each sequence once")
-            rows.remember(batch)
+            for at, state in enumerate(states):
+                if getattr(state, "holders", None) is not holders:
+                    raise InvalidValueError(f"sequence {at} belongs to another manager")
+                if state.is_closed:
+                    raise StateError(f"sequence {at} is closed: take it off the list")
+            batch = Batch(holders.rows, states)
+            if len(states) > 1 and len(last_indices := batch.list_indices) < len(states):
+                at = next(last_indices[state] for at, state in enumerate(states) if last_indices[state] != at)
+                raise InvalidValueError(f"sequence {at} is repeated: pass each sequence once")
+            batches.remember(batch)
         return passed, batch
 
 
-def _read_windows(windows: Iterable[int | None]) -> tuple[int | None, ...]:
-    if not is_ordered(windows):
-        raise InvalidTypeError(f"windows needs an entry per layer group, as in (None, 4096), not {describe(windows)}")
-    entries = tuple(None if window is None else check_int("a window", window, 1) for window in windows)
-    check_int("the number of windows", len(entries), 1, MAX_GROUPS)
-    return entries
+def attach_tiers(manager: BlockManager, client: TierClient | None) -> Transfers:
+    """Turn on offloading. Raises `StateError` if it is on already, or with `prefix_cache=False`."""
+    if not manager._parts.holders.use_cache:
+        raise StateError("tiers need the prefix cache: drop prefix_cache=False")
+    if manager._transfers is not None and not manager._transfers.closed:
+        raise StateError("the manager has tiers already: close them first")
+    manager._transfers = Transfers(manager._parts, client)
+    return manager._transfers
+
+
+def existing_or_new_events(manager: BlockManager) -> Events:
+    """Do as `manager.events()` does, but keep a bound that the host has set."""
+    return manager._events or manager.events()
 
 
 def _read_counts(counts: Any, sequences: list[Sequence]) -> list[int]:

@@ -41,30 +41,29 @@ class Sequence:
     @property
     def closed(self) -> bool:
         """Whether `close()` has been called."""
-        return self._state.closed
+        return self._state.is_closed
 
     @property
     def num_computed(self) -> int:
         """The tokens whose KV is written, by a hit or a committed step."""
-        return self._computed_at_close if self._state.closed else self._state.computed
+        return self._computed_at_close if self._state.is_closed else self._state.num_computed
 
     @property
     def num_pending(self) -> int:
         """The tokens that are neither computed nor in an open step."""
         state = self._state
-        return 0 if state.closed else len(state.tokens) - state.planned
+        return 0 if state.is_closed else len(state.tokens) - state.num_planned
 
     @property
     def num_blocks(self) -> int:
         """The blocks that it holds, over all groups, shared ones included."""
-        state = self._state
-        return 0 if state.closed else len(state.table) - self._lifecycle.geometry.blocks_behind(state.slid)
+        return 0 if self._state.is_closed else self._state.num_blocks
 
     @property
     def num_cached(self) -> int:
         """The prompt tokens that were reused. Known once it is planned, and fixed by its first committed step."""
-        ticket = self._state.ticket
-        return min(self._state.hit, ticket.prompt_length) if ticket.num_cached is None else ticket.num_cached
+        request = self._state.request
+        return min(self._state.hit_length, request.prompt_length) if request.num_cached is None else request.num_cached
 
     def append(self, tokens: TokensLike, draft: bool = False) -> None:
         """Add one token id or several. Drafts are planned whole, with the token before them, or not at all.
@@ -74,7 +73,7 @@ class Sequence:
         state, ids = self._open_state(), read_one_or_more(tokens)
         check_type("draft", draft, bool)
         check_length(len(state.tokens) + len(ids))
-        self._lifecycle.append(state, ids, draft)
+        state.append(ids, draft)
 
     def append_unknown(self, n: int = 1) -> None:
         """Add `n` tokens whose ids are still on the device, to plan a step ahead.
@@ -83,23 +82,21 @@ class Sequence:
         on is published.
         """
         state, n = self._open_state(), check_int("n", n, 0, MAX_TOKENS)
-        length = len(state.tokens)
-        check_length(length + n)
-        state.unknown += range(length, length + n)
-        self._lifecycle.append(state, array("I", (0,)) * n, False)
+        check_length(len(state.tokens) + n)
+        state.append(array("I", (0,)) * n, unknown=True)
 
     def resolve(self, tokens: TokensLike) -> None:
         """Give the ids of the oldest unknown tokens. Raises `InvalidValueError` if there are fewer of those."""
         state, ids = self._open_state(), read_one_or_more(tokens)
-        if len(ids) > len(state.unknown):
-            raise InvalidValueError(f"resolve got {len(ids)} tokens, but only {len(state.unknown)} are unknown")
+        if len(ids) > (num_unknown := len(state.unknown_positions)):
+            raise InvalidValueError(f"resolve got {len(ids)} tokens, but only {num_unknown} are unknown")
         self._lifecycle.resolve(state, ids)
 
     def truncate(self, length: int) -> None:
         """Drop the tokens from `length` on. Do it inside the step to keep rejected drafts from being published.
 
-        Truncating to where a window is gone also preempts. Raises `InvalidValueError` for a length below 1, past
-        the end, or inside an atomic span.
+        Going back to where it has released the blocks of a window or chunk also preempts. Raises `InvalidValueError`
+        for a length below 1, past the end, or inside an atomic span.
         """
         state = self._open_state()
         length = check_int("length", length, 1, len(state.tokens))
@@ -107,7 +104,9 @@ class Sequence:
             if span.atomic:
                 raise InvalidValueError(f"length {length} is inside the atomic span [{span.start}, {span.end})")
         if length < len(state.tokens):
-            self._state = self._lifecycle.truncate(state, length)
+            self._lifecycle.truncate(state, length)
+            if state.has_released_for(length):
+                self.preempt()
 
     def fork(self) -> Sequence:
         """A sequence with the same tokens and blocks. Inside a step, it shares that step's outcome."""
@@ -119,8 +118,8 @@ class Sequence:
 
     def close(self) -> None:
         """Finish or abort. Safe twice, and inside an open step, whose blocks stay held until it ends."""
-        if not self._state.closed:
-            self._computed_at_close = self._state.computed
+        if not self._state.is_closed:
+            self._computed_at_close = self._state.num_computed
             self._lifecycle.close(self._state)
 
     def __enter__(self) -> Sequence:
@@ -130,7 +129,7 @@ class Sequence:
         self.close()
 
     def __del__(self) -> None:
-        if not self._state.closed:
+        if not self._state.is_closed:
             # The collector can run inside a call to the manager, or on another thread, so only leave a note.
             self._lifecycle.abandoned.append(self._state)
             warnings.warn(f"a sequence of {len(self)} tokens was dropped without close()", ResourceWarning, 2)
@@ -145,6 +144,6 @@ class Sequence:
         return f"<Sequence: {len(self)} tokens, {progress}, {self.num_blocks} blocks>"
 
     def _open_state(self) -> SequenceState:
-        if self._state.closed:
+        if self._state.is_closed:
             raise StateError("the sequence is closed: open a new one")
         return self._state

@@ -10,10 +10,10 @@ from types import TracebackType
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.scheduling.layout import Layout
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.scheduler import Outcome
-from prefixkv.core.scheduling.state import Batch
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.values.tokens import TokensLike, read_one_or_more
 from prefixkv.errors import InvalidValueError, StateError
@@ -29,7 +29,15 @@ class Step:
     """
 
     __slots__ = (
-        "_appended", "_earlier", "_flight", "_lifecycle", "layout", "preempted", "ready", "sequences", "starved",
+        "_appended",
+        "_earlier",
+        "_lifecycle",
+        "_open_step",
+        "layout",
+        "preempted",
+        "ready",
+        "sequences",
+        "starved",
         "waiting",
     )  # fmt: skip
 
@@ -40,27 +48,27 @@ class Step:
     starved: list[Sequence]
     """Those that lacked blocks. Without `preempt=True`, it is for the host to preempt or close one that holds some."""
     waiting: list[Sequence]
-    """Those that wait for work in flight: a prefix that another is computing, a transfer, or blocks to come back."""
+    """Those that wait for work under way: a prefix that another is computing, a transfer, or blocks to come back."""
     preempted: list[Sequence]
     """Those that `plan(preempt=True)` took blocks from, in the order of the list. An abort does not undo that."""
     layout: Layout
     """All of the arrays, as a picklable value."""
 
     def __init__(self, lifecycle: Lifecycle, passed: list[Sequence], outcome: Outcome) -> None:
-        self._flight, self.layout, running, ready, plan = outcome
+        self._open_step, self.layout, running, ready, plan = outcome
         self._lifecycle = lifecycle
         self._appended = False
-        if not self._flight.batch.states:
-            self._earlier = lifecycle.pipeline.flights[:]  # It is not in the pipeline, so this marks its place.
+        if not self._open_step.batch.states:
+            self._earlier = lifecycle.open_steps.steps[:]  # It is not listed as open, so this marks its turn.
         self.sequences = passed if running is None else list(compress(passed, running))
         self.ready = self.sequences[:] if ready is None else list(compress(self.sequences, ready))
         self.starved, self.waiting, self.preempted = [], [], []
         if plan is not None:
             self.starved += map(passed.__getitem__, plan.starved)
             self.waiting += map(passed.__getitem__, plan.waiting)
-            for place, successor in reversed(plan.preempted.items()):
-                passed[place]._state = successor
-                self.preempted.append(passed[place])
+            for list_index, successor in reversed(plan.preempted.items()):
+                passed[list_index]._state = successor
+                self.preempted.append(passed[list_index])
 
     @property
     def token_ids(self) -> NDArray[np.int64]:
@@ -97,7 +105,7 @@ class Step:
         return self.layout.slots(group)
 
     def block_tables(self, group: int = 0) -> NDArray[np.int32]:
-        """`[S, width]`, as flash-attn takes it. Padding, and blocks behind a window, hold 0 and mean nothing."""
+        """`[S, width]`, as flash-attn takes it. Padding, and blocks that no query reads, hold 0 and mean nothing."""
         return self.layout.block_tables(group)
 
     def csr(self, group: int = 0) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
@@ -109,34 +117,34 @@ class Step:
 
         Raises `InvalidValueError` for the wrong number of tokens, and `StateError` the second time.
         """
-        flight, ready = self._flight, self.ready
+        step, ready = self._open_step, self.ready
         self._check_open("append to")
         if self._appended:
             raise StateError("step.append was called already: add further tokens with Sequence.append")
-        ids, batch = read_one_or_more(tokens), flight.batch
+        ids, batch = read_one_or_more(tokens), step.batch
         if not batch.is_current or not len(ids) == len(ready) == len(batch.states):
-            is_open = [not sequence._state.closed for sequence in ready]
-            batch = Batch([sequence._state for sequence in compress(ready, is_open)])
+            is_open = [not sequence._state.is_closed for sequence in ready]
+            batch = Batch(self._lifecycle.holders.rows, [sequence._state for sequence in compress(ready, is_open)])
             if len(ids) == len(ready):
                 ids = array("I", compress(ids, is_open))
             elif len(ids) != len(batch.states):
                 raise InvalidValueError(f"step.append needs a token for each of {len(ready)} ready, not {len(ids)}")
         self._appended = True
-        self._lifecycle.append_sampled(flight, batch, ids)
+        step.append_sampled(batch, ids)
 
     def commit(self) -> None:
         """Declare the step's KV written, which publishes the blocks that it filled.
 
         Raises `StateError` if the step has ended, or an earlier one is still open.
         """
-        flight, lifecycle = self._flight, self._lifecycle
+        step, lifecycle = self._open_step, self._lifecycle
         if lifecycle.abandoned_steps:
             lifecycle.abort_abandoned()
         self._check_open("commit")
-        if not flight.batch.states:
-            flight.outcome = "committed"
-        elif lifecycle.pipeline.flights[0] is flight:
-            lifecycle.commit(flight)
+        if not step.batch.states:
+            step.status = "committed"
+        elif lifecycle.open_steps.steps[0] is step:
+            lifecycle.commit(step)
         else:
             raise StateError("steps commit in plan order: commit or abort the earlier open step first")
 
@@ -145,14 +153,14 @@ class Step:
 
         Safe twice. Raises `StateError` if the step has committed.
         """
-        flight = self._flight
-        if flight.outcome != "aborted":
+        step = self._open_step
+        if step.status != "aborted":
             self._check_open("abort")
-            flights = self._lifecycle.pipeline.flights
-            first = flight if flight.batch.states else next((f for f in flights if f not in self._earlier), None)
+            steps = self._lifecycle.open_steps.steps
+            first = step if step.batch.states else next((s for s in steps if s not in self._earlier), None)
             if first is not None:
                 self._lifecycle.abort(first)
-            flight.outcome = "aborted"
+            step.status = "aborted"
 
     def __enter__(self) -> Step:
         return self
@@ -161,15 +169,15 @@ class Step:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if kind is None and self._flight.outcome == "open":
+            if kind is None and self._open_step.status == "open":
                 self.commit()
         finally:
-            if self._flight.outcome == "open":  # Also if the commit was refused: nobody is left to end it.
+            if self._open_step.status == "open":  # Also if the commit was refused: nobody is left to end it.
                 self.abort()
 
     def __del__(self) -> None:
-        if self._flight.outcome == "open" and self._flight.batch.states:
-            self._lifecycle.abandoned_steps.append(self._flight)
+        if self._open_step.status == "open" and self._open_step.batch.states:
+            self._lifecycle.abandoned_steps.append(self._open_step)
             warnings.warn("a step was dropped without commit() or abort(), and will be aborted", ResourceWarning, 2)
 
     def __reduce__(self) -> str:
@@ -177,8 +185,8 @@ class Step:
 
     def __repr__(self) -> str:
         work = f"{len(self.sequences)} sequences, {len(self.token_ids)} tokens"
-        return f"<Step: {work}, {len(self.starved)} starved, {len(self.waiting)} waiting, {self._flight.outcome}>"
+        return f"<Step: {work}, {len(self.starved)} starved, {len(self.waiting)} waiting, {self._open_step.status}>"
 
     def _check_open(self, action: str) -> None:
-        if self._flight.outcome != "open":
-            raise StateError(f"cannot {action} a step that is {self._flight.outcome}: plan a new one")
+        if self._open_step.status != "open":
+            raise StateError(f"cannot {action} a step that is {self._open_step.status}: plan a new one")

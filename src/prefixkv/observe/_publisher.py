@@ -7,7 +7,7 @@ import weakref
 
 from prefixkv._checks import check_int, check_type
 from prefixkv._extras import require
-from prefixkv.core.manager import BlockManager
+from prefixkv.core.manager import BlockManager, existing_or_new_events
 from prefixkv.errors import InvalidValueError, StateError
 
 _MAX_BATCHES = 16
@@ -69,12 +69,12 @@ class EventPublisher:
         if manager in _published and _published[manager].alive:
             raise StateError("the manager has a publisher already, and each would get only part of its events")
         kept = 0 if replay_endpoint is None else replay_bytes
-        self._sender = Sender(topic.encode(errors="backslashreplace"), rank, medium, manager.windows, kept)
+        self._sender = Sender(topic.encode(errors="backslashreplace"), rank, medium, manager.groups, kept)
         self.endpoint, self.replay_endpoint = self._sender.start(endpoint, replay_endpoint, connect)
         self._stop = _published[manager] = weakref.finalize(self, self._sender.stop)
         # Routers may still hold what an earlier process sent from this endpoint.
         self._sender.wants_snapshot = True
-        self._events = manager._events or manager.events()
+        self._events = existing_or_new_events(manager)
 
     def publish(self) -> None:
         """Hand the new events to the sending thread. It never waits for that thread or for a peer.

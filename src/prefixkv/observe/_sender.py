@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import zmq
 
+from prefixkv.core.cache.kinds import Kinds
 from prefixkv.core.outside.events import AllCleared, Event
 from prefixkv.errors import InvalidValueError
 from prefixkv.observe._wire import to_wire
@@ -24,13 +25,11 @@ _SUBSCRIBE = b"\x01"
 class Sender:
     """Neither socket ever blocks: ZeroMQ drops what a slow peer has no room for."""
 
-    def __init__(
-        self, topic: bytes, rank: int | None, medium: str, windows: tuple[int | None, ...], replay_bytes: int
-    ) -> None:
+    def __init__(self, topic: bytes, rank: int | None, medium: str, kinds: Kinds, replay_bytes: int) -> None:
         self._topic = topic
         self._rank = rank
         self._medium = medium
-        self._windows = windows
+        self._kinds = kinds
         self._replay_bytes = replay_bytes
         self._kept: deque[bytes] = deque()
         self._kept_bytes = 0
@@ -89,7 +88,7 @@ class Sender:
             self._ear.close()
 
     def _send(self, time: float, events: list[Event]) -> None:
-        spelled = [to_wire(event, self._medium, self._windows) for event in events]
+        spelled = [to_wire(event, self._medium, self._kinds) for event in events]
         payload = msgspec.msgpack.encode([time, spelled, self._rank])
         self._pub.send_multipart([self._topic, self._next.to_bytes(8, "big"), payload], copy=False)
         if isinstance(events[0], AllCleared):

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+from prefixkv.core.cache.kinds import Kinds, Window
 from prefixkv.core.outside.events import BlocksRemoved, BlocksStored, Event
 
 
-def to_wire(event: Event, medium: str, windows: tuple[int | None, ...]) -> dict[str, Any]:
+def to_wire(event: Event, medium: str, kinds: Kinds) -> dict[str, Any]:
     if not isinstance(event, (BlocksStored, BlocksRemoved)):
         return {"type": "AllBlocksCleared"}
     fields = {"block_hashes": event.block_hashes, "medium": medium, "group_idx": event.group}
     if isinstance(event, BlocksRemoved):
         return {"type": "BlockRemoved", **fields}
-    adapter, window = event.adapter, windows[event.group]
+    adapter, kind = event.adapter, kinds[event.group]
     size = len(event.token_ids) // len(event.block_hashes)
     name = None if adapter is None else _text(str(adapter))
     return {
@@ -25,8 +26,8 @@ def to_wire(event: Event, medium: str, windows: tuple[int | None, ...]) -> dict[
         "lora_id": adapter if isinstance(adapter, int) and -(2**63) <= adapter < 2**63 else None,
         "lora_name": name,
         "extra_keys": _extra_keys(event, name, size),
-        "kv_cache_spec_kind": "full_attention" if window is None else "sliding_window",
-        "kv_cache_spec_sliding_window": window,
+        "kv_cache_spec_kind": kind.name,
+        "kv_cache_spec_sliding_window": kind.size if isinstance(kind, Window) else None,
     }
 
 

@@ -16,7 +16,7 @@ from prefixkv._checks import check_int, check_number
 from prefixkv.attention.backend import FP8_DTYPES, QUERY_DTYPES, Cache, choose
 from prefixkv.attention.tensors import MAX_HEAD_DIM, check_backend, check_dtype_pair, check_heads, check_tensor
 from prefixkv.attention.warmup import warm_up
-from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.pool._batch import Batch
 from prefixkv.pool._buffers import FixedBuffers, upload
 from prefixkv.pool._groups import group_layers
@@ -214,9 +214,13 @@ class KVPool:
             raise InvalidTypeError(f"prepare takes step.layout, not {type(layout).__name__}")
         if buffers is not None and not isinstance(buffers, FixedBuffers):
             raise InvalidTypeError(f"buffers must come from pool.fixed_buffers(), not be {type(buffers).__name__}")
-        if (layout.block_size, layout.windows) != (self.block_size, self.windows):
+        try:
+            windows = layout.windows
+        except StateError:
+            raise InvalidValueError(f"KVPool runs only full attention and windows, not {layout.groups}") from None
+        if (layout.block_size, windows) != (self.block_size, self.windows):
             raise InvalidValueError(
-                f"the step has block_size={layout.block_size} and windows={layout.windows}: build its "
+                f"the step has block_size={layout.block_size} and windows={windows}: build its "
                 f"manager with this pool's block_size={self.block_size} and windows={self.windows}"
             )
         used: list[NDArray[Any]] = [layout.copies, *map(layout.block_tables, range(layout.num_groups))]

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, check_type, describe
 from prefixkv.core.manager import MAX_BLOCK_SIZE
-from prefixkv.core.values.tokens import MAX_TOKENS, as_numpy, read_tokens
+from prefixkv.core.values.arrays import as_numpy
+from prefixkv.core.values.tokens import MAX_TOKENS, read_tokens
 from prefixkv.errors import InvalidValueError, PrefixKVError
 from prefixkv.replay._lines import read_lines
 from prefixkv.replay._trace import Request, Trace

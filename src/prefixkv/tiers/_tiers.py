@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from functools import partial
 
 from prefixkv._checks import check_type
-from prefixkv.core.manager import BlockManager
+from prefixkv.core.cache.kinds import read_kinds
+from prefixkv.core.manager import BlockManager, attach_tiers
 from prefixkv.core.outside.ledger import Transfer
-from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.core.outside.saving import TierClient
+from prefixkv.errors import InvalidValueError
 from prefixkv.pool import KVPool
 from prefixkv.tiers._stats import TierStats
 from prefixkv.tiers._worker import NEEDS_MODEL, QUEUE_BYTES, STORE_BYTES, TIMEOUT, TierWorker
@@ -43,23 +44,23 @@ class Tiers:
         _check_pair(manager, pool)
         if store is not None and not manager.model:
             raise InvalidValueError(NEEDS_MODEL)
-        self._worker = TierWorker(
-            pool,
-            host_blocks=host_blocks,
-            store=store,
-            store_bytes=store_bytes,
-            shard=shard,
-            timeout=timeout,
-            queue_bytes=queue_bytes,
-        )
-        try:
-            self._transfers = manager.transfers()
-        except StateError:
-            self._worker.close()
-            raise
+        self._manager = manager
         self._unsent: deque[Transfer] = deque()
-        abandoned = partial(self._worker._tally.fault, "abandoned", "a sequence was closed during its load")
-        self._transfers._attach(self._hand_over, abandoned, is_persistent=store is not None)
+        self._client = TierClient(self._hand_over, self._note_abandoned_load, has_store=store is not None)
+        self._transfers = attach_tiers(manager, self._client)
+        try:
+            self._worker = TierWorker(
+                pool,
+                host_blocks=host_blocks,
+                store=store,
+                store_bytes=store_bytes,
+                shard=shard,
+                timeout=timeout,
+                queue_bytes=queue_bytes,
+            )
+        except BaseException:
+            self._transfers.close()
+            raise
 
     def pump(self, wait: bool = False) -> int:
         """Start the manager's new transfers, finish those that have ended, and return how many had.
@@ -118,7 +119,10 @@ class Tiers:
     def _use_store(self, uses_store: bool) -> None:
         self._hand_over()  # What has arisen so far is not affected.
         self._worker._dispatcher.use_store(uses_store)
-        self._transfers._keep_dropping_stored(not uses_store)
+        self._client.stored_model = None if uses_store else self._manager.model
+
+    def _note_abandoned_load(self) -> None:
+        self._worker._tally.fault("abandoned", "a sequence was closed during its load")
 
     def _settle(self) -> None:
         while self.pump(wait=True):
@@ -128,10 +132,9 @@ class Tiers:
 def _check_pair(manager: BlockManager, pool: KVPool) -> None:
     check_type("manager", manager, BlockManager)
     check_type("pool", pool, KVPool)
-    if (manager.block_size, manager.windows) != (pool.block_size, pool.windows) or manager.num_blocks > pool.num_blocks:
+    suits = (manager.block_size, manager.groups) == (pool.block_size, read_kinds(None, pool.windows))
+    if not suits or manager.num_blocks > pool.num_blocks:
         raise InvalidValueError(
             f"build the manager with the pool's num_blocks={pool.num_blocks}, block_size={pool.block_size} and "
             f"windows={pool.windows}"
         )
-    if manager._transfers is not None and not manager._transfers.closed:
-        raise StateError("the manager has tiers already: close them first")

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.eviction import Maker, agents, patternless, reversing
 from prefixkv import BlockManager, Media, Prompt
 from prefixkv.core.eviction.adaptive import caution, ghosts
-from prefixkv.core.eviction.adaptive.kinds import LEFT_BEHIND, SHARED, shared_kind, unshared_kind
+from prefixkv.core.eviction.adaptive.categories import LEFT_BEHIND, SHARED, shared_category, unshared_category
 from prefixkv.core.eviction.adaptive.policy import Adaptive
 from prefixkv.replay import replay
 from tests.core.helpers import ids, make, press, warm
@@ -117,28 +117,28 @@ def test_it_learns_with_windows():
 
 class Spy(Adaptive):
     def __init__(self):
-        self.kinds = []
+        self.categories = []
 
     def add(self, run, request):
         super().add(run, request)
-        self.kinds.append(run.note[0])
+        self.categories.append(run.note[0])
 
 
-def kinds_after(policy, manager, prompt, answer=()):
-    policy.kinds.clear()
+def categories_after(policy, manager, prompt, answer=()):
+    policy.categories.clear()
     serve(manager, prompt, answer)
-    return policy.kinds
+    return policy.categories
 
 
 def test_turns_are_followed_through_answers_and_evictions():
     manager = BlockManager(400, 16, eviction=(policy := Spy()))
     history = text(1, 1000)
-    assert kinds_after(policy, manager, history, text(2, 900)) == [unshared_kind(0, 1000)]
+    assert categories_after(policy, manager, history, text(2, 900)) == [unshared_category(0, 1000)]
     serve(manager, text(9, 6400))
     history += text(2, 900) + text(3, 200)
     assert manager.probe(history).num_cached == 0
-    assert kinds_after(policy, manager, history) == [unshared_kind(1, 200)]
-    assert kinds_after(policy, manager, Prompt(history, salt="other")) == [unshared_kind(0, 2100)]
+    assert categories_after(policy, manager, history) == [unshared_category(1, 200)]
+    assert categories_after(policy, manager, Prompt(history, salt="other")) == [unshared_category(0, 2100)]
 
 
 def test_a_branch_makes_a_prefix_shared_and_a_dropped_answer_is_left_behind():
@@ -146,9 +146,9 @@ def test_a_branch_makes_a_prefix_shared_and_a_dropped_answer_is_left_behind():
     system = text(1, 1024)
     serve(manager, system + text(2, 2000))
     opening = system + text(3, 2048)
-    assert kinds_after(policy, manager, opening, text(4, 1000)) == [unshared_kind(0, 2048), shared_kind(2)]
-    assert kinds_after(policy, manager, opening + text(5, 100))[-1] == shared_kind(3) > SHARED
-    assert policy.kinds[0] < SHARED
+    assert categories_after(policy, manager, opening, text(4, 1000)) == [unshared_category(0, 2048), shared_category(2)]
+    assert categories_after(policy, manager, opening + text(5, 100))[-1] == shared_category(3) > SHARED
+    assert policy.categories[0] < SHARED
     [left] = policy._ranking._queues[LEFT_BEHIND]
     assert left[-1].offset == len(opening)
 

@@ -4,18 +4,18 @@ from bisect import bisect_right
 import numpy as np
 import pytest
 
-from prefixkv.core.eviction.adaptive.hazards import AGES, Grouping, Hazards
+from prefixkv.core.eviction.adaptive.hazards import AGES, Partition, Hazards
 
 
-def learn(gap_of_kind, steps=3000):
-    """Each step starts a wait of each kind, which is hit after the gap that is drawn for it, or never."""
-    kinds = range(len(gap_of_kind))
-    hazards, due = Hazards([Grouping([0 for _ in kinds], 1, 4), Grouping(list(kinds), 1, 1)]), {}
+def learn(gap_of_category, steps=3000):
+    """Each step starts a wait of each category, which is hit after the gap that is drawn for it, or never."""
+    categories = range(len(gap_of_category))
+    hazards, due = Hazards([Partition([0 for _ in categories], 1, 4), Partition(list(categories), 1, 1)]), {}
     for now in range(steps):
-        for slot in due.pop(now, ()):
-            hazards.end(slot, now, 1)
-        for kind, gap in enumerate(gap_of_kind):
-            due.setdefault(now + gap(), []).append(hazards.begin(kind, now, 1.0, now))
+        for wait_id in due.pop(now, ()):
+            hazards.end(wait_id, now, 1)
+        for category, gap in enumerate(gap_of_category):
+            due.setdefault(now + gap(), []).append(hazards.begin(category, now, 1.0, now))
         if not now % 100:
             worth = hazards.fit(now)
     return worth
@@ -25,8 +25,8 @@ def at(age):
     return bisect_right(AGES, age) - 1
 
 
-def test_with_no_data_worth_falls_with_age_and_ignores_kind():
-    worth = Hazards([Grouping([0, 1], 1, 1)]).fit(0)
+def test_with_no_data_worth_falls_with_age_and_ignores_category():
+    worth = Hazards([Partition([0, 1], 1, 1)]).fit(0)
     assert (np.diff(worth) < 0).all()
     assert (worth[0] == worth[1]).all()
 

@@ -14,10 +14,8 @@ from tests.core.machine.world import ACTIONS, World
 @contextmanager
 def large_scale_paths():
     """Send small cases down the code paths that are otherwise taken only by large ones."""
-    limits = {"cache.allocator._FEW": 0, "cache.geometry._FEW": 0, "scheduling.state._FEW": 0}
-    limits |= {
-        f"scheduling.tables._{name}": value for name, value in [("FEW", 1), ("COPY_BYTES", 0), ("EXACT_WIDTH", 2)]
-    }
+    limits = {f"values.arrays._FEW_{name}": value for name, value in [("BLOCKS", 0), ("ROWS", 0), ("ITEMS", 1)]}
+    limits |= {"scheduling.dense_tables._COPY_BYTES": 0, "scheduling.dense_tables._EXACT_WIDTH": 2}
     with ExitStack() as stack:
         for name, value in limits.items():
             stack.enter_context(patch(f"prefixkv.core.{name}", value))

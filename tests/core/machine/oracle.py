@@ -29,8 +29,8 @@ class Cached:
 
     def __init__(self, manager, device):
         self.groups, self.size = groups, size = device.groups, device.block_size
-        nodes, count = manager._parts.index.runs(), len(groups)
-        self.table = np.array([block for node in nodes for block in node.blocks], np.intp).reshape(-1, count)
+        nodes, count = manager._parts.tree.nodes(), len(groups)
+        self.table = np.array([block for node in nodes for block in node.table.ids], np.intp).reshape(-1, count)
         self.lengths = np.array([min(size, n.num_tokens - at) for n in nodes for at in range(0, n.num_tokens, size)])
         self.prints = device.pool[self.table] ^ np.arange(count)[:, None]  # [column, group, token]
         columns, numbers = ((self.table >= 0) & (self.lengths == size)[:, None]).nonzero()

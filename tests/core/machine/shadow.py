@@ -144,12 +144,12 @@ class Mirror:
 
 
 def published(manager):
-    """The hash and group of each full block in the index, computed afresh from the tokens."""
-    size, groups, blocks, last = manager.block_size, len(manager.windows), Counter(), {}
-    for run in manager._parts.index.runs():
-        parent = last[run.parent] if run.parent else root_hash(manager.model, run.scope)
-        hashes = chain(run, run.offset, run.offset + len(run.tokens), size, parent)
-        last[run] = hashes[-1] if hashes else parent
-        entries = enumerate(run.blocks[: len(hashes) * groups])
+    """The hash and group of each full block in the tree, computed afresh from the tokens."""
+    size, groups, blocks, last = manager.block_size, len(manager.groups), Counter(), {}
+    for node in manager._parts.tree.nodes():
+        parent = last[node.parent] if node.parent else root_hash(manager.model, node.scope)
+        hashes = chain(node, node.offset, node.offset + len(node.tokens), size, parent)
+        last[node] = hashes[-1] if hashes else parent
+        entries = enumerate(node.table.ids[: len(hashes) * groups])
         blocks.update((hashes[at // groups], at % groups) for at, block in entries if block >= 0)
     return blocks

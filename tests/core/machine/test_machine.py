@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from prefixkv import InvariantError
+from prefixkv import InvariantError, Window
 from tests.core.machine.long_run import constant_hash, large_scale_paths, run_episode
 from tests.core.machine.world import ACTIONS, World
 
@@ -46,20 +46,24 @@ def test_deep_episodes(first):
     assert sum(run_episode(seed) for seed in range(first, first + 40)) == 10_000
 
 
+def update_row(state):
+    state.rows.length[state.row], state.rows.last_token[state.row] = len(state.tokens), state.tokens[-1]
+
+
 PLANTED_BUGS = {
     "media left out of the comparison": (
         "values.content.Content.agrees_until",
         lambda self, whole, limit: self.tokens_agree_until(whole, limit),
     ),
-    "a shared tail written in place": ("scheduling.planner.Plan._tail_is_shared", lambda *args: False),
-    "blocks released inside an open step": ("scheduling.flight.Pipeline.defer", lambda *args: False),
+    "a shared tail written in place": ("scheduling.planner.Plan._shared_tail", lambda *args: None),
+    "blocks released inside an open step": ("scheduling.open_steps.OpenSteps.defer", lambda *args: False),
     "a hit where the window is gone": ("cache.matching._can_resume", lambda *args: True),
-    "a lent table patched": ("scheduling.tables._Mirror.is_lent", lambda self: False),
-    "a merged duplicate leaked": ("scheduling.holdings.Holdings.release_when_unused", lambda *args: None),
-    "waiting on nothing": ("scheduling.planner.Plan._owner_of_next_column", lambda self, state, position: state),
+    "a lent table patched": ("scheduling.dense_tables._Buffer.is_lent", lambda self: False),
+    "a merged duplicate leaked": ("scheduling.holder.BlockHolder._release_after_open_steps", lambda *args: None),
+    "waiting on nothing": ("scheduling.planner.Plan._find_claimant", lambda self, state, column: state),
     "the queue unseen by eviction": ("eviction.queue.WaitQueue.protect", lambda *args, **options: False),
-    "a waiter's edits unseen": ("scheduling.lifecycle.Lifecycle._edited", lambda self, state: state.tokens_changed()),
-    "waiting for blocks that never come": ("scheduling.preemption.Preemption.books_returning", lambda *args: True),
+    "a waiter's edits unseen": ("scheduling.state.SequenceState._tokens_changed", update_row),
+    "waiting for blocks that never come": ("scheduling.preemption.Preemption.promise_returning", lambda *args: True),
     "nobody preempted": ("scheduling.preemption.Preemption.choose_victim", lambda *args: None),
     "invalidation ignored": ("invalidation.invalidate", lambda *args: None),
 }
@@ -88,38 +92,36 @@ def one_more(method, self, node, count):
     return method(self, node, count + 3)
 
 
-def skip_atomic(method, geometry, content, table, columns):
-    return 0 if content.atomic_ranges() else method(geometry, content, table, columns)
+def skip_atomic(method, content, table, columns):
+    return 0 if content.atomic_ranges() else method(content, table, columns)
 
 
-def after_no_eviction(method, self, state, *rest):
-    return None if self._counters.evicted_blocks else method(self, state, *rest)
+def after_no_eviction(method, self, *rest):
+    return None if self.holders.counters.evicted_blocks else method(self, *rest)
 
 
 # None of these gives a wrong read. Each has the message of the check that must catch it.
 LOST_HITS = {
     "no falling back to an earlier window": (
         *wrapped(
-            "cache.matching.resume_column", lambda f, g, c, t, n: f(g, c, t, n) * (f(g, c, t, n) == n or bool(c.spans))
+            "cache.matching.last_resumable_column", lambda f, c, t, n: f(c, t, n) * (f(c, t, n) == n or bool(c.spans))
         ),
         "was missed",
     ),
-    "no hit beside an atomic span": (*wrapped("cache.matching.resume_column", skip_atomic), "was missed"),
+    "no hit beside an atomic span": (*wrapped("cache.matching.last_resumable_column", skip_atomic), "was missed"),
     "no partial hit": ("cache.matching.closest_continuation", lambda *args: (0, None), "was missed"),
     "no publishing after an eviction": (
-        *wrapped("scheduling.holdings.Holdings._publish", after_no_eviction),
+        *wrapped("scheduling.holder.BlockHolder._publish", after_no_eviction),
         "not published",
     ),
-    "holes never refilled": ("scheduling.holdings.Holdings._refill", never, "not published"),
+    "holes never refilled": ("cache.tree.RadixTree.fill_holes", never, "not published"),
     "too much evicted": (*wrapped("eviction.evictor.Evictor._trim", one_more), "more was evicted"),
     "a leaf's last window evicted first": (
-        *wrapped(
-            "eviction.windows.WindowBlocks._evict", lambda f, self, node, n, end: f(self, node, n, end and end + 3)
-        ),
+        *wrapped("eviction.passed._evict", lambda f, tree, node, n, end: f(tree, node, n, end and end + 3)),
         "made useless",
     ),
     "a window too long": (
-        *wrapped("cache.geometry.Geometry.first_column", lambda f, self, window, at: f(self, window + 1, at)),
+        *wrapped("cache.kinds.Window.first_position", lambda f, self, query: f(Window(self.size + 1), query)),
         "other blocks than it reads|was missed|was refused",
     ),
 }

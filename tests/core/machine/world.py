@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import pytest
 
 from prefixkv import Adapter, BlockManager, CapacityError, Media, Prompt, StateError
-from prefixkv.core.cache.matching import find_hit
+from prefixkv.core.cache.matching import match_prefix
 from prefixkv.core.eviction.choice import POLICIES
 from tests.core.machine.oracle import Cached, count_blocks_read, count_fewest_blocks, first_read
 from tests.core.machine.shadow import Device, Mirror, Truth, published
@@ -86,7 +86,7 @@ class World:
         assert stats.cached_tokens <= stats.prompt_tokens
         for seq, truth in self.live.items():
             assert seq.tokens.tolist() == [0 if at in truth.unknown else t for at, t in enumerate(truth.tokens)]
-            assert seq.num_blocks == sum(block >= 0 for block in seq._state.table)
+            assert seq.num_blocks == sum(block >= 0 for block in seq._state.table.ids)
             if seq.num_blocks:
                 reads = count_blocks_read(self.groups, self.size, seq.num_computed, len(seq) - seq.num_pending)
                 assert seq.num_blocks == reads, "a sequence holds other blocks than it reads"
@@ -162,9 +162,9 @@ class World:
             self.open_step(sequences, budget, counts, preempt=rng.randint(0, 1) == 1)
 
     def open_step(self, sequences, budget=None, counts=None, preempt=False):
-        before = {seq: (seq._state.admitted, seq.num_pending, seq.num_blocks) for seq in sequences}
+        before = {seq: (seq._state.is_admitted, seq.num_pending, seq.num_blocks) for seq in sequences}
         stats, in_flight = self.manager.stats(), bool(self.steps or (self.transfers and self.transfers.pending))
-        holders = [seq for seq in self.live if seq._state.admitted]
+        holders = [seq for seq in self.live if seq._state.is_admitted]
         hits, unwanted = self.survey_queue(sequences)
         owed = {seq: self.must_hit(self.live[seq], self.live[seq].hit_limit()) for seq in hits}
         resumable = self.survey_leaves()
@@ -182,11 +182,11 @@ class World:
             if seq in step.preempted:
                 assert (seq.num_blocks, seq.num_computed, seq.num_pending) == (0, 0, len(seq))
             elif seq not in step.sequences:
-                assert (seq._state.admitted, seq.num_pending, seq.num_blocks) == before[seq]
+                assert (seq._state.is_admitted, seq.num_pending, seq.num_blocks) == before[seq]
             elif not before[seq][0]:
                 self.live[seq].restart(self.epochs)
                 cap = self.live[seq].max_cached
-                assert cap is None or seq._state.hit <= max(cap, self.live[seq].most_computed)
+                assert cap is None or seq._state.hit_length <= max(cap, self.live[seq].most_computed)
                 # A load evicts in the middle of a plan.
                 assert seq.num_computed >= owed[seq] or self.is_load_evicting(stats), "a cached prefix was missed"
         eager = [seq for seq in sequences if before[seq][1] and caps[seq] != 0]
@@ -226,34 +226,40 @@ class World:
         self.victims = (self.victims - set(step.sequences)) | set(step.preempted)
 
     def queued_hit(self, seq):
-        index, state = self.manager._parts.index, seq._state
-        return find_hit(index, state, state.hit_limit, index.partial_hits)
+        tree, state = self.manager._parts.tree, seq._state
+        return match_prefix(tree, state, state.max_hit_length, tree.partial_hits)
 
     def survey_queue(self, sequences):
-        """The hit of each listed sequence that holds nothing, and the blocks at the ends of all idle branches."""
-        hits = {seq: self.queued_hit(seq) for seq in sequences if not seq._state.admitted}
-        leaves = [run for run in self.manager._parts.index.runs() if run.idle and run.is_leaf]
-        return hits, {run: (run.end, set(run.blocks[-len(self.groups) :]) - {-1}) for run in leaves}
+        """The hit of each listed sequence that holds nothing, and the blocks at the ends of all evictable branches."""
+        hits = {seq: self.queued_hit(seq) for seq in sequences if not seq._state.is_admitted}
+        leaves = [node for node in self.manager._parts.tree.nodes() if node.is_evictable and node.is_leaf]
+        return hits, {node: (node.end_column, set(node.table.ids[-len(self.groups) :]) - {-1}) for node in leaves}
 
     def check_queue(self, step, hits, leaves):
         """No waiter has lost any of its hit while a branch that nobody waits for stayed whole."""
-        wanted = {block for hit in hits.values() for block in hit.table}
-        spared = [run for run, (end, blocks) in leaves.items() if run.idle and run.end == end and not blocks & wanted]
+        wanted = {block for hit in hits.values() for block in hit.table.ids}
+        spared = [
+            node
+            for node, (end, blocks) in leaves.items()
+            if node.is_evictable and node.end_column == end and not blocks & wanted
+        ]
         if spared and not self.transfers:  # A load evicts in the middle of a plan, before victims' blocks are free.
             for seq, hit in hits.items():
-                assert seq in step.sequences or self.queued_hit(seq).length >= hit.length, "a waiter lost its hit"
+                assert seq in step.sequences or self.queued_hit(seq).num_tokens >= hit.num_tokens, (
+                    "a waiter lost its hit"
+                )
 
     def is_load_evicting(self, before):
         return self.transfers and self.manager.stats().evicted_blocks > before.evicted_blocks
 
     def survey_leaves(self):
         """The evictable leaves at whose end a request could resume, with their lengths."""
-        leaves = [run for run in self.manager._parts.index.runs() if run.idle and run.is_leaf]
-        return {leaf: leaf.end for leaf in leaves if self.can_resume_at_end_of(leaf)}
+        leaves = [node for node in self.manager._parts.tree.nodes() if node.is_evictable and node.is_leaf]
+        return {leaf: leaf.end_column for leaf in leaves if self.can_resume_at_end_of(leaf)}
 
     def can_resume_at_end_of(self, leaf):
         count, end = len(self.groups), leaf.offset + leaf.num_tokens
-        table = [block for run in reversed(list(leaf.path_after(0))) for block in run.blocks]
+        table = [block for node in reversed(list(leaf.path_after(0))) for block in node.table.ids]
         firsts = [first_read(group, end) // self.size * count + number for number, group in enumerate(self.groups)]
         return all(block >= 0 for first in firsts for block in table[first::count])
 
@@ -263,7 +269,9 @@ class World:
         if stats.evicted_blocks > before.evicted_blocks and not self.transfers:
             assert stats.free_blocks < len(self.groups), "more was evicted than was needed"
             for leaf, end in resumable.items():
-                assert not (leaf.idle and leaf.end == end) or self.can_resume_at_end_of(leaf), "a leaf was made useless"
+                assert not (leaf.is_evictable and leaf.end_column == end) or self.can_resume_at_end_of(leaf), (
+                    "a leaf was made useless"
+                )
 
     def check_rows(self, step, budget, caps):
         ready = []
@@ -273,10 +281,10 @@ class World:
             assert start < end == len(seq) - seq.num_pending
             assert step.positions[first:last].tolist() == list(range(start, end))
             assert step.token_ids[first:last].tolist() == seq.tokens[start:end].tolist()
-            whole = seq._state.whole_ranges()
-            assert not any(low < end < high for low, high in whole), "a chunk cuts an atomic span or drafts"
+            unsplittable = seq._state.unsplittable_ranges()
+            assert not any(low < end < high for low, high in unsplittable), "a chunk cuts an atomic span or drafts"
             assert not any(s.atomic and s.start < start < s.start + s.length for s in self.live[seq].media)
-            if at or not any(low <= start and end == high for low, high in whole):
+            if at or not any(low <= start and end == high for low, high in unsplittable):
                 assert last <= (budget or last) and (caps[seq] is None or end - start <= caps[seq])
             if end == len(seq):
                 ready.append((seq, last - 1))
@@ -467,7 +475,7 @@ class World:
         self.epochs[kind, name] += 1
         for seq, truth in self.live.items():
             names = [("adapter", truth.adapter and truth.adapter.name), ("salt", truth.salt)]
-            if seq._state.admitted and (kind, name) in names + [("media", span.digest) for span in truth.media]:
+            if seq._state.is_admitted and (kind, name) in names + [("media", span.digest) for span in truth.media]:
                 truth.store = False
 
     def clear(self, rng):
@@ -475,7 +483,7 @@ class World:
         self.manager.clear(model=rng.choice([None, f"weights {self.epochs['all']}"]))
         assert self.manager.stats().cached_blocks == 0
         for seq, truth in self.live.items():
-            truth.store &= not seq._state.admitted
+            truth.store &= not seq._state.is_admitted
 
     def drain(self, rng):
         """Either loop finishes every sequence; then nothing is held, and every block can be had."""

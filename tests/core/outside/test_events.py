@@ -105,12 +105,12 @@ def test_recording_can_begin_on_a_warm_cache():
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-@pytest.mark.parametrize("method", ["stored", "removed", "cleared"])
+@pytest.mark.parametrize("method", ["published", "evicted", "dropped"])
 def test_the_state_machine_notices_a_lost_event(method):
     def lose(self, *arguments, **options):
-        if method == "cleared":
+        if method == "dropped":
             self._events = []
-        elif method == "stored":
+        elif method == "published":
             self._extend_hashes(arguments[0])
 
     with patch(f"prefixkv.core.outside.events.Recorder.{method}", lose), pytest.raises(AssertionError, match="drifted"):

@@ -1,1 +1,1 @@
-"""Which block holds what: the allocator, the radix index, and finding a hit."""
+"""Which block holds what: the allocator, the radix tree, and prefix matching."""

@@ -28,7 +28,7 @@ def choose_policy(eviction: str | EvictionPolicy) -> EvictionPolicy:
 class _Guarded(EvictionPolicy):
     """A host's policy, with an LRU beside it that takes over for good at its first fault.
 
-    Policies are called in the middle of changes to the index, where an exception would leave it broken.
+    Policies are called in the middle of changes to the tree, where an exception would leave it broken.
     """
 
     def __init__(self, policy: EvictionPolicy) -> None:

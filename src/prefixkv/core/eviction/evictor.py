@@ -1,4 +1,8 @@
-"""Makes room, in this order: free blocks, scraps, passed window blocks, the policy's choice, the queue's, leases."""
+"""Makes room when too few blocks are free.
+
+It evicts in this order: prompts shorter than a block, passed blocks, the policy's victims, what waiting sequences
+would hit, and leases.
+"""
 
 from __future__ import annotations
 
@@ -6,82 +10,75 @@ from collections import ChainMap
 from collections.abc import Callable
 from typing import Any, cast
 
-from prefixkv.core.cache.index import Index
-from prefixkv.core.cache.run import Run
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.eviction.history import History
 from prefixkv.core.eviction.leases import Lease, Leases
-from prefixkv.core.eviction.queue import Listed, WaitQueue
-from prefixkv.core.eviction.windows import WindowBlocks
+from prefixkv.core.eviction.passed import evict_passed, evict_unheld
+from prefixkv.core.eviction.queue import PlanList, WaitQueue
 from prefixkv.core.stats import Counters
-from prefixkv.core.values.tokens import Ints
 from prefixkv.errors import InvariantError
 
 
 class Evictor:
-    def __init__(self, index: Index, leases: Leases, tips: Callable[[], list[Run]], counters: Counters) -> None:
-        self._index = index
-        self._allocator = index.allocator
-        self._leases = leases
-        self._tips = tips  # Of the running sequences.
+    def __init__(
+        self, tree: RadixTree, leases: Leases, queue: WaitQueue, in_use: Callable[[], list[Node]], counters: Counters
+    ) -> None:
+        self._tree = tree
+        self._queue = queue
+        self._in_use = in_use  # Lists the last nodes of the running sequences.
         self._counters = counters
-        self.queue = WaitQueue(index)
-        self.listed: Callable[[], Listed | None] | None = None  # Set during a plan; asked only if it must evict.
-        self.windows = WindowBlocks(index, self.queue) if index.geometry.windowed else None
-        self.history = History(index.geometry.block_size)
+        self.leases = leases
+        self.history = History(tree.groups.block_size)
 
-    def take(self, count: int) -> Ints:
-        """Hold `count` blocks. Every block that nothing holds can be had, and the caller has counted those."""
-        if count > self._allocator.num_free:
-            self._make_room(count)
-        return self._allocator.take(count)
-
-    def invalidate(self, run: Run, column: int) -> None:
-        """Unpublish `run` from `column` on, and all below it. None of that may be pinned."""
-        for below in reversed(run.subtree()):
-            if below.parent is not None:
-                cut = column if below is run else below.start
-                self.history.record(below, cut, "invalidated")
-                self._counters.invalidated_blocks += self._index.trim(below, cut)
-
-    def _make_room(self, count: int) -> None:
-        index, windows = self._index, self.windows
+    def evict_until_free(self, num_blocks: int, plan_list: PlanList | None) -> None:
+        """Every block that nothing holds can be had, and the caller has counted those."""
+        tree, queue = self._tree, self._queue
         suspended: list[Lease] = []
-        self.queue.update(None if self.listed is None else self.listed())
-        while (short := count - self._allocator.num_free) > 0:
-            if index.scraps:
-                scrap = next(iter(index.scraps))
-                evicted = 0 if self.queue.protect(scrap, 0) else index.trim(scrap, 0)
-            elif not (evicted := windows.evict_passed(short) if windows else 0):
-                evicted = self._trim_victim(short) if index.num_idle else self._last_resort(short, suspended)
-            self._counters.evicted_blocks += evicted
+        queue.update(plan_list)
+        while (num_lacking := num_blocks - tree.allocator.num_free) > 0:
+            if tree.short_prompts:
+                node = next(iter(tree.short_prompts))
+                count = 0 if queue.protect(node, 0) else tree.trim(node, 0)
+            elif not (count := evict_passed(tree, queue, num_lacking) if tree.maybe_passed else 0):
+                count = self._trim_victim(num_lacking) if tree.num_evictable else self._unlock(num_lacking, suspended)
+            self._counters.evicted_blocks += count
         for lease in suspended:
-            self._leases.resume(lease)
+            self.leases.resume(lease)
 
-    def _trim_victim(self, short: int) -> int:
-        run = cast(Run, self._index.policy.victim())
-        while run.children:
-            run = next(iter(run.children.values()))
-        return 0 if self.queue.protect(run, run.start) else self._trim(run, short)
+    def invalidate(self, node: Node, column: int) -> None:
+        """Unpublish `node` from `column` on, and all below it. None of that may be locked."""
+        for below in reversed(node.subtree()):
+            if below.parent is not None:
+                cut = column if below is node else below.start_column
+                self.history.record(below, cut, "invalidated")
+                self._counters.invalidated_blocks += self._tree.trim(below, cut)
 
-    def _trim(self, run: Run, short: int) -> int:
-        column = run.end + -short // self._index.geometry.groups
-        if column <= (self.windows.first_block(run) if self.windows else run.start):
-            column = run.start
-        self.history.record(run, column, "evicted")
-        return self._index.trim(run, column)
+    def _trim_victim(self, num_lacking: int) -> int:
+        node = cast(Node, self._tree.policy.victim())
+        while node.children:
+            node = next(iter(node.children.values()))
+        return 0 if self._queue.protect(node, node.start_column) else self._trim(node, num_lacking)
 
-    def _last_resort(self, short: int, suspended: list[Lease]) -> int:
-        """Every run is pinned. Take unheld window blocks from them, or make a waiter or else a lease let go."""
-        lease, awaited = self._leases.first_to_go(), self.queue.owners
-        if self.windows:
-            spared = ChainMap[Run, Any](awaited, self._leases.by_tip if lease else {})
-            if evicted := self.windows.evict_unheld(short, self._tips(), spared):
-                return evicted
+    def _trim(self, leaf: Node, num_lacking: int) -> int:
+        column = leaf.end_column + -num_lacking // self._tree.groups.count
+        if column <= leaf.start_column or (leaf.hole_ends and column <= min(leaf.hole_ends)):
+            column = leaf.start_column  # No block would be left.
+        self.history.record(leaf, column, "evicted")
+        return self._tree.trim(leaf, column)
+
+    def _unlock(self, num_lacking: int, suspended: list[Lease]) -> int:
+        """Every node is locked. Take unheld local blocks from them, or make a waiter or else a lease unlock."""
+        lease, awaited = self.leases.first_to_go(), self._queue.locked_for
+        if self._tree.groups.local:
+            spared = ChainMap[Node, Any](awaited, self.leases.by_last_node if lease else {})
+            if count := evict_unheld(self._tree, self._in_use(), spared, num_lacking):
+                return count
         if awaited:
-            run = self.queue.give_way()
-            return 0 if run is None else self._trim(run, short)
+            node = self._queue.give_way()
+            return 0 if node is None else self._trim(node, num_lacking)
         if lease is None:
             raise InvariantError("blocks that nothing holds could not be evicted")
-        self._leases.suspend(lease)
+        self.leases.suspend(lease)
         suspended.append(lease)
         return 0

@@ -1,4 +1,4 @@
-"""A bounded memory of where runs were cut off, which lets `explain` tell "evicted" from "never seen"."""
+"""A bounded memory of where nodes were cut off, which lets `explain` tell "evicted" from "never seen"."""
 
 from __future__ import annotations
 
@@ -6,34 +6,34 @@ from typing import Literal
 
 import numpy as np
 
-from prefixkv.core.cache.run import Run
+from prefixkv.core.cache.node import Node
 from prefixkv.core.values.content import Content
 from prefixkv.core.values.hashing import hash_block
 
 Cause = Literal["evicted", "invalidated"]
 
-_SLOTS = 2**16
+_BUCKETS = 2**16
 
 
 class History:
-    """A table of fixed size, in which a new cut overwrites whichever older one had its slot."""
+    """A table of fixed size, in which a new cut overwrites whichever older one had its bucket."""
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._slots = np.zeros(_SLOTS, np.int64).data  # A cut's name, negated if it was an invalidation.
+        self._buckets = np.zeros(_BUCKETS, np.int64).data  # A cut's name, negated if it was an invalidation.
 
-    def record(self, run: Run, column: int, cause: Cause) -> None:
-        """One entry for each cut, not for each block: a later match stops at the first block that went."""
-        name = self._name(run if column > run.start else run.parent or run, run, column)
-        self._slots[name % _SLOTS] = name if cause == "evicted" else -name
+    def record(self, node: Node, column: int, cause: Cause) -> None:
+        """Make one entry for the cut, not one for each block: a later match stops at the first block that went."""
+        name = self._name(node if column > node.start_column else node.parent or node, node, column)
+        self._buckets[name % _BUCKETS] = name if cause == "evicted" else -name
 
     def recall(self, content: Content, column: int) -> Cause | None:
         name = self._name(content, content, column)
-        found = self._slots[name % _SLOTS]
+        found = self._buckets[name % _BUCKETS]
         return "evicted" if found == name else "invalidated" if found == -name else None
 
     def _name(self, before: Content, after: Content, column: int) -> int:
-        """The blocks on both sides of the cut. Hashing all that precedes it would slow eviction down."""
+        """Hash the blocks on both sides of the cut. Hashing all that precedes it would slow eviction down."""
         size = self._block_size
         cut = column * size
         if before is after and cut and not after.spans:

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 
-from prefixkv.core.cache.index import Index
+from prefixkv.core.cache.listener import CacheListener
 from prefixkv.core.cache.matching import closest_continuation
-from prefixkv.core.cache.run import Run
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.table import BlockTable
+from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.values.content import Content
 from prefixkv.errors import StateError
 
 _RANK = attrgetter("_rank")
-_ANY_CHILD = b"*"  # No label is this short.
+_ANY_CHILD = b"*"  # No child key is this short.
 
 
 class Lease:
@@ -24,15 +26,15 @@ class Lease:
     It lasts until `release()` or its `ttl`, whether or not the host keeps this object. It is a context manager.
     """
 
-    __slots__ = ("_content", "_expires", "_leases", "_rank", "_tip", "_wanted")
+    __slots__ = ("_content", "_expires", "_last_node", "_leases", "_rank", "_wanted")
 
     def __init__(self, leases: Leases, content: Content, rank: tuple[int, int], expires: float | None) -> None:
         self._leases: Leases | None = leases
         self._content = content
         self._rank = rank
         self._expires = expires
-        self._tip: Run | None = None
-        self._wanted = b""  # The label of the child of `_tip` that would continue it.
+        self._last_node: Node | None = None
+        self._wanted = b""  # The key of the child of `_last_node` that would continue it.
 
     @property
     def active(self) -> bool:
@@ -58,15 +60,15 @@ class Lease:
         return f"<Lease: {len(self._content.tokens)} tokens, priority {self._rank[0]}, {status}>"
 
 
-class Leases:
-    """A lease pins its path without holding its blocks, so eviction can always suspend it and go on."""
+class Leases(CacheListener):
+    """A lease locks its path without holding its blocks, so eviction can always suspend it and go on."""
 
-    def __init__(self, index: Index, clock: Callable[[], float]) -> None:
-        self._index = index
+    def __init__(self, tree: RadixTree, clock: Callable[[], float]) -> None:
+        self._tree = tree
         self.clock = clock
         self.all: dict[Lease, None] = {}
-        self.by_tip: dict[Run, dict[bytes, dict[Lease, None]]] = {}  # And then by the child that each lacks.
-        self._ranked: list[Lease] = []  # Those that pin any block, first to go first: by priority, then by age.
+        self.by_last_node: dict[Node, dict[bytes, dict[Lease, None]]] = {}  # And then by the child that each lacks.
+        self._ranked: list[Lease] = []  # Those that lock any block, first to go first: by priority, then by age.
         self._deadlines: list[tuple[float, int, Lease]] = []
         self._serial = count()
 
@@ -78,6 +80,8 @@ class Leases:
             if len(self._deadlines) > 2 * len(self.all):
                 self._deadlines = sorted(entry for entry in self._deadlines if entry[2] in self.all)
             heapq.heappush(self._deadlines, (expires, serial, lease))
+        if not self.all:
+            self._tree.listeners.append(self)  # Last, because a lease may split the node that the others hear of.
         self.all[lease] = None
         self.resume(lease)
         return lease
@@ -85,6 +89,8 @@ class Leases:
     def remove(self, lease: Lease) -> None:
         self.suspend(lease)
         del self.all[lease]
+        if not self.all:
+            self._tree.listeners.remove(self)
         lease._leases = None
 
     def expire(self) -> None:
@@ -94,62 +100,69 @@ class Leases:
                 heapq.heappop(self._deadlines)[2].release()
 
     def count_active(self) -> int:
-        """Changes nothing, and is safe on any thread."""
+        """This changes nothing, and is safe on any thread."""
         deadlines = self._deadlines[:]
         now = self.clock() if deadlines else 0.0
         return len(self.all) - sum(expires <= now and lease in self.all for expires, _, lease in deadlines)
 
     def resume(self, lease: Lease) -> None:
-        """Pin as much of the lease as is published."""
-        index, content = self._index, lease._content
-        size, length = index.geometry.block_size, len(content.tokens)
-        run, column, _ = index.walk(lease._tip or index.root(content.scope), content, length // size)
+        """Lock as much of the lease as is published."""
+        tree, content = self._tree, lease._content
+        size, length = tree.groups.block_size, len(content.tokens)
+        node, column, _ = tree.walk(lease._last_node or tree.root(content.scope), content, length // size)
         wanted = content.key(column * size, (column + 1) * size)
-        if index.partial_hits and column == length // size and length % size:
-            end, candidate = closest_continuation(index, run, column, content, length)
+        if tree.partial_hits and column == length // size and length % size:
+            end, candidate = closest_continuation(tree, node, column, content, length)
             if candidate is not None and end == length:
-                run, column = candidate, column + 1
+                node, column = candidate, column + 1
             else:
                 wanted = _ANY_CHILD
-        tip = index.pin(run, column)
-        if index.geometry.windowed and length == column * size:
-            index.anchor(tip, column - 1)  # The same prompt again computes its last block, so it resumes there.
+        last = tree.lock(node, column)
+        if tree.groups.local and length == column * size and column > 1:
+            before_last = tree.lock(last, column - 1)  # The same prompt computes its last block, so it resumes there.
+            before_last.is_resume_point = True
+            tree.unlock(before_last, None)
         self.suspend(lease)
-        lease._tip, lease._wanted = tip, wanted
-        self.by_tip.setdefault(tip, {}).setdefault(wanted, {})[lease] = None
+        lease._last_node, lease._wanted = last, wanted
+        self.by_last_node.setdefault(last, {}).setdefault(wanted, {})[lease] = None
         if column:
             insort(self._ranked, lease, key=_RANK)
 
     def suspend(self, lease: Lease) -> None:
-        tip, lease._tip = lease._tip, None
-        if tip is None:
+        last, lease._last_node = lease._last_node, None
+        if last is None:
             return
-        at_tip = self.by_tip[tip]
-        del at_tip[lease._wanted][lease]
-        if not at_tip[lease._wanted]:
-            del at_tip[lease._wanted]
-        if not at_tip:
-            del self.by_tip[tip]
-        if tip.end:
+        at_last = self.by_last_node[last]
+        del at_last[lease._wanted][lease]
+        if not at_last[lease._wanted]:
+            del at_last[lease._wanted]
+        if not at_last:
+            del self.by_last_node[last]
+        if last.end_column:
             del self._ranked[bisect_left(self._ranked, lease._rank, key=_RANK)]
-        self._index.unpin(tip, None)
+        self._tree.unlock(last, None)
 
     def suspend_where(self, affected: Callable[[Content], bool]) -> list[Lease]:
         """With partial hits, a lease's last block can go on past its prompt, into media that the prompt lacks."""
-        leases = [lease for lease in self.all if affected(lease._content) or (lease._tip and affected(lease._tip))]
+        leases = [
+            lease for lease in self.all if affected(lease._content) or (lease._last_node and affected(lease._last_node))
+        ]
         for lease in leases:
             self.suspend(lease)
         return leases
 
-    def extend_over(self, parent: Run, child: Run) -> None:
-        """Let the leases that lacked the newly published `child` take it in."""
-        waiting = self.by_tip[parent]
-        for lease in [*waiting.get(child.label, ()), *waiting.get(_ANY_CHILD, ())]:
-            self.resume(lease)
+    def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
+        """Let the leases that lacked a new node take it in."""
+        if column == node.start_column and node.parent in self.by_last_node:
+            waiting = self.by_last_node[node.parent]
+            for lease in [*waiting.get(node.child_key, ()), *waiting.get(_ANY_CHILD, ())]:
+                self.resume(lease)
 
-    def tips(self) -> list[Run]:
-        return [lease._tip for lease in self.all if lease._tip is not None]
+    def last_nodes(self) -> list[Node]:
+        return [lease._last_node for lease in self.all if lease._last_node is not None]
 
     def first_to_go(self) -> Lease | None:
-        """The lowest lease that ends in a leaf. Suspending any other would free nothing."""
-        return next((lease for lease in self._ranked if lease._tip is not None and lease._tip.is_leaf), None)
+        """Find the lowest lease that ends in a leaf. Suspending any other would free nothing."""
+        return next(
+            (lease for lease in self._ranked if lease._last_node is not None and lease._last_node.is_leaf), None
+        )

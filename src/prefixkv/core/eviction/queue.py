@@ -1,7 +1,7 @@
 """Keeps what waiting sequences would hit until all that nobody waits for has been evicted.
 
 The queue is not matched against the cache, which would cost every step in proportion to its length. It is kept sorted
-by content, and eviction looks up each run that it is about to take. A run that somebody waits for is pinned instead,
+by content, and eviction looks up each node that it is about to take. A node that somebody waits for is locked instead,
 in the name of the first who does.
 """
 
@@ -16,73 +16,75 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.cache.index import Index
-from prefixkv.core.cache.matching import find_hit
-from prefixkv.core.cache.run import Run
+from prefixkv.core.cache.matching import match_prefix
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.values.content import Content
 from prefixkv.errors import InvariantError
 
 _PAST_ALL = b"\xff" * 64  # Sorts after any token or span that could follow in a key.
 _FIRST_COMPARED = 512  # Tokens. A path can be far longer than what any waiter shares of it.
-_FIRST, _END = itemgetter(0), attrgetter("end")
+_FIRST, _END = itemgetter(0), attrgetter("end_column")
 
 
-class Listed(NamedTuple):
-    """The list that `plan` was given. Each sequence is a `Content` with a `hit_limit`."""
+class PlanList(NamedTuple):
+    """The list that `plan` was given. Each sequence is a `Content` with a `max_hit_length`."""
 
-    places: Mapping[Any, int]
+    list_indices: Mapping[Any, int]
     is_waiting: NDArray[np.bool_]
-    """For each place, whether the sequence there holds nothing."""
+    """For each list index, whether the sequence there holds nothing."""
 
 
 class WaitQueue:
-    def __init__(self, index: Index) -> None:
-        self._index = index
-        self._places: Mapping[Any, int] = {}  # Empty if nobody in the list waits.
-        self._num_waiting: int | None = 0  # In `_places`; `None` if one of them has changed since.
-        # All who have waited, and have not been let in, closed or edited since. Only those in `_places` count.
-        self.known: dict[Content, tuple[bytes, int]] = {}  # With the key and the hit limit of each.
+    def __init__(self, tree: RadixTree) -> None:
+        self._tree = tree
+        self._list_indices: Mapping[Any, int] = {}  # Empty if nobody in the list waits.
+        self._num_waiting: int | None = 0  # In `_list_indices`; `None` if one of them has changed since.
+        # All who have waited, and have not been admitted, closed or edited since. Only those in `_list_indices` count.
+        self.waiters: dict[Content, tuple[bytes, int]] = {}  # With the key and the hit limit of each.
         self._keys: list[bytes] = []  # Sorted.
-        self._waiters: list[Content] = []  # Beside `_keys`.
+        self._sorted_waiters: list[Content] = []  # Beside `_keys`.
         self._first_waiters: dict[tuple[int, int], Any] = {}  # For a range of `_keys`, who is first in the list.
-        self.owners: dict[Run, Content] = {}  # The pinned runs.
-        self._pins: dict[Content, list[Run]] = {}
-        self._order: list[Content] = []  # The owners by place, and perhaps some former ones.
+        self.locked_for: dict[Node, Content] = {}  # The nodes that it has locked, and for whom.
+        self._locks: dict[Content, list[Node]] = {}
+        self._order: list[Content] = []  # Those with locks, by list index, and perhaps some former ones.
 
-    def update(self, listed: Listed | None) -> None:
+    def update(self, plan_list: PlanList | None) -> None:
         """Take in the list of the plan that is about to evict. Python code runs only for those who came or went."""
-        count = 0 if listed is None else int(np.count_nonzero(listed.is_waiting))
-        if listed is None or not count:
-            if self._places:
-                self.unpin_all()
-                self._places = {}
-        elif listed.places is not self._places or count != self._num_waiting:
-            self._places, self._num_waiting = listed.places, count
+        count = 0 if plan_list is None else int(np.count_nonzero(plan_list.is_waiting))
+        if plan_list is None or not count:
+            if self._list_indices:
+                self.unlock_all()
+                self._list_indices = {}
+        elif plan_list.list_indices is not self._list_indices or count != self._num_waiting:
+            self._list_indices, self._num_waiting = plan_list.list_indices, count
             self._first_waiters.clear()
-            for waiter in filterfalse(self.known.__contains__, compress(listed.places, listed.is_waiting.tolist())):
-                self._add(waiter, waiter.hit_limit)
-            for waiter in list(filterfalse(listed.places.__contains__, self._pins)):
-                self._unpin(waiter)
-            self._order = sorted(self._pins, key=listed.places.__getitem__)
+            for waiter in filterfalse(
+                self.waiters.__contains__, compress(plan_list.list_indices, plan_list.is_waiting.tolist())
+            ):
+                self._add(waiter, waiter.max_hit_length)
+            for waiter in list(filterfalse(plan_list.list_indices.__contains__, self._locks)):
+                self._unlock(waiter)
+            self._order = sorted(self._locks, key=plan_list.list_indices.__getitem__)
 
     def discard(self, waiter: Content) -> None:
-        """It was let in or closed, or its tokens changed. If it still waits, the next `update` finds it again."""
-        if waiter in self.known:
-            at = self._waiters.index(waiter, bisect_left(self._keys, self.known.pop(waiter)[0]))
-            del self._keys[at], self._waiters[at]
-            self._unpin(waiter)
+        """It was admitted or closed, or its tokens changed. If it still waits, the next `update` finds it again."""
+        if waiter in self.waiters:
+            at = self._sorted_waiters.index(waiter, bisect_left(self._keys, self.waiters.pop(waiter)[0]))
+            del self._keys[at], self._sorted_waiters[at]
+            self._unlock(waiter)
             self._num_waiting = None
             self._first_waiters.clear()
 
-    def unpin_all(self) -> None:
-        for waiter in list(self._pins):
-            self._unpin(waiter)
+    def unlock_all(self) -> None:
+        for waiter in list(self._locks):
+            self._unlock(waiter)
         self._order.clear()
 
-    def protect(self, run: Run, after_column: int, before_place: int | None = None) -> bool:
-        """Pin the path to `run` wherever a waiter's hit ends past `after_column`. Returns whether that is anywhere.
+    def protect(self, node: Node, after_column: int, before_index: int | None = None) -> bool:
+        """Lock the path to `node` wherever a waiter's hit ends past `after_column`. Returns whether that is anywhere.
 
-        With `before_place`, only the waiters before that place in the list count.
+        With `before_index`, only the waiters before that list index count.
 
         Those who share most of the path are nearest to it in sorted order, so the search widens a range around it:
 
@@ -91,94 +93,96 @@ class WaitQueue:
                     [------- share A B --------]
                     [------------ share A --------------]
         """
-        if not self._places:
+        if not self._list_indices:
             return False
-        keys, (path, low) = self._keys, self._locate(run)
+        keys, (path, low) = self._keys, self._locate(node)
         high, first_waiter, has_pinned = low, None, False
         while True:
             shared, waiter = max(
                 self._nearest(range(low - 1, -1, -1), path), self._nearest(range(high, len(keys)), path), key=_FIRST
             )
-            if waiter is None or shared <= after_column * self._index.geometry.block_size:
+            if waiter is None or shared <= after_column * self._tree.groups.block_size:
                 return has_pinned
             prefix, inner_low, inner_high = path.scope.key + path.key(0, shared), low, high
             low, high = bisect_left(keys, prefix), bisect_left(keys, prefix + _PAST_ALL)
             if (low, high) == (inner_low, inner_high):
-                raise InvariantError("a waiting sequence agrees with a run, and its key does not")
+                raise InvariantError("a waiting sequence agrees with a node, and its key does not")
             if (low, high) not in self._first_waiters:
-                sharing = [first_waiter, *self._waiters[low:inner_low], *self._waiters[inner_high:high]]
-                listed = filter(self._places.__contains__, sharing)
-                self._first_waiters[low, high] = min(listed, key=self._places.__getitem__)
+                sharing = [first_waiter, *self._sorted_waiters[low:inner_low], *self._sorted_waiters[inner_high:high]]
+                listed = filter(self._list_indices.__contains__, sharing)
+                self._first_waiters[low, high] = min(listed, key=self._list_indices.__getitem__)
             first_waiter = self._first_waiters[low, high]
-            if before_place is None or self._places[first_waiter] < before_place:
-                for column in self._hit_ends(waiter, run, shared):
+            if before_index is None or self._list_indices[first_waiter] < before_index:
+                for column in self._hit_ends(waiter, node, shared):
                     if column > after_column:
-                        self._pin(run, column, first_waiter)
+                        self._lock(node, column, first_waiter)
                         has_pinned = True
 
-    def give_way(self) -> Run | None:
-        """Unpin a run of the last waiter that has any. Returns it, unless its end is wanted for another reason."""
-        while self._order[-1] not in self._pins:
+    def give_way(self) -> Node | None:
+        """Unlock a node of the last waiter that has any. Returns it, unless its end is wanted for another reason."""
+        while self._order[-1] not in self._locks:
             self._order.pop()
         waiter = self._order[-1]
-        tip = self._pins[waiter].pop()
-        if not self._pins[waiter]:
-            del self._pins[self._order.pop()]
-        del self.owners[tip]
-        self._index.unpin(tip, None)
-        if tip.idle:
-            self.protect(tip, tip.start, before_place=self._places[waiter])  # The list may have changed since.
-        return tip if tip.idle else None
+        last = self._locks[waiter].pop()
+        if not self._locks[waiter]:
+            del self._locks[self._order.pop()]
+        del self.locked_for[last]
+        self._tree.unlock(last, None)
+        if last.is_evictable:
+            self.protect(
+                last, last.start_column, before_index=self._list_indices[waiter]
+            )  # The list may have changed since.
+        return last if last.is_evictable else None
 
     def _add(self, waiter: Content, limit: int) -> None:
         key = waiter.scope.key + waiter.key(0, limit)
         at = bisect_right(self._keys, key)
         self._keys.insert(at, key)
-        self._waiters.insert(at, waiter)
-        self.known[waiter] = key, limit
+        self._sorted_waiters.insert(at, waiter)
+        self.waiters[waiter] = key, limit
 
-    def _locate(self, run: Run) -> tuple[Content, int]:
-        """A start of the path to `run` that is long enough to tell it from every key, and its position among them."""
+    def _locate(self, node: Node) -> tuple[Content, int]:
+        """Return enough of the path to `node` to tell it from every key, and where it sorts among them."""
         keys, limit = self._keys, _FIRST_COMPARED
         while True:
-            path = run.path(limit)
+            path = node.prefix(limit)
             prefix = path.scope.key + path.key(0, len(path.tokens))
             at = bisect_left(keys, prefix)
             if len(path.tokens) < limit or at == len(keys) or not keys[at].startswith(prefix):
                 return path, at
             limit *= 8
 
-    def _nearest(self, positions: Iterable[int], path: Content) -> tuple[int, Content | None]:
-        """How many tokens of `path` the first listed waiter among `positions` could hit, and that waiter."""
-        waiter = next(filter(self._places.__contains__, map(self._waiters.__getitem__, positions)), None)
+    def _nearest(self, ranks: Iterable[int], path: Content) -> tuple[int, Content | None]:
+        """Return how many tokens of `path` the first listed waiter among `ranks` could hit, and that waiter."""
+        waiter = next(filter(self._list_indices.__contains__, map(self._sorted_waiters.__getitem__, ranks)), None)
         if waiter is None or waiter.scope != path.scope:
             return 0, None
-        shared = path.agrees_until(waiter, self.known[waiter][1])
-        return shared if self._index.partial_hits else shared - shared % self._index.geometry.block_size, waiter
+        shared = path.agrees_until(waiter, self.waiters[waiter][1])
+        return shared if self._tree.partial_hits else shared - shared % self._tree.groups.block_size, waiter
 
-    def _hit_ends(self, waiter: Content, run: Run, shared: int) -> list[int]:
-        """The column at which its hit on the `shared` tokens ends, or those on both sides of a partial hit's end.
+    def _hit_ends(self, waiter: Content, node: Node, shared: int) -> list[int]:
+        """List the column at which its hit on the `shared` tokens ends, or both sides of a partial hit's end.
 
-        A hit can be shorter than `shared`: it leaves out a part of an atomic span, and all whose window is gone.
+        A hit can be shorter than `shared`: it leaves out a part of an atomic span, and all whose local blocks are gone.
         """
-        index = self._index
-        hit = find_hit(index, waiter, self.known[waiter][1], index.partial_hits)
-        column, offset = divmod(min(shared, hit.length), index.geometry.block_size)
+        tree = self._tree
+        match = match_prefix(tree, waiter, self.waiters[waiter][1], tree.partial_hits)
+        column, offset = divmod(min(shared, match.num_tokens), tree.groups.block_size)
         # Several siblings can begin with the tokens of a partial hit, and it takes only one of them.
-        is_partial = offset and any(hit.table[-1] in each.blocks for each in run.path_after(column))
+        is_partial = offset and any(match.table.ids[-1] in each.table.ids for each in node.path_after(column))
         return [column + 1, column] if is_partial else [column]
 
-    def _pin(self, run: Run, column: int, waiter: Content) -> None:
-        tip = self._index.pin(run, column)
-        if tip in self.owners:
-            self._index.unpin(tip, None)
+    def _lock(self, node: Node, column: int, waiter: Content) -> None:
+        last = self._tree.lock(node, column)
+        if last in self.locked_for:
+            self._tree.unlock(last, None)
             return
-        self.owners[tip] = waiter
-        if waiter not in self._pins:
-            insort(self._order, waiter, key=self._places.__getitem__)
-        insort(self._pins.setdefault(waiter, []), tip, key=_END)
+        self.locked_for[last] = waiter
+        if waiter not in self._locks:
+            insort(self._order, waiter, key=self._list_indices.__getitem__)
+        insort(self._locks.setdefault(waiter, []), last, key=_END)
 
-    def _unpin(self, waiter: Content) -> None:
-        for tip in self._pins.pop(waiter, ()):
-            del self.owners[tip]
-            self._index.unpin(tip, None)
+    def _unlock(self, waiter: Content) -> None:
+        for last in self._locks.pop(waiter, ()):
+            del self.locked_for[last]
+            self._tree.unlock(last, None)

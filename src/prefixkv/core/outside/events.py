@@ -1,4 +1,4 @@
-"""Records what enters and leaves the index, so that a router can mirror it."""
+"""Records what enters and leaves the cache, so that a router can mirror it."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from prefixkv.core.cache.geometry import HOLE
-from prefixkv.core.cache.run import Run
-from prefixkv.core.parts import Extension, Parts
-from prefixkv.core.values.content import spans_within
+from prefixkv.core.cache.listener import EVERYTHING, CacheListener, Dependency
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.table import HOLE, BlockTable
+from prefixkv.core.parts import Parts
+from prefixkv.core.values.arrays import Ints
+from prefixkv.core.values.content import Content, spans_within
 from prefixkv.core.values.digest import digest
 from prefixkv.core.values.hashing import chain, root_hash
-from prefixkv.core.values.tokens import Ints
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +61,7 @@ class Events:
 
     def __init__(self, parts: Parts, max_blocks: int) -> None:
         self._recorder = Recorder(parts, max_blocks)
-        parts.index.observers.append(self._recorder)
-        parts.extensions.append(self._recorder)
+        parts.tree.listeners.insert(0, self._recorder)
 
     def take(self) -> list[Event]:
         """The events since the last call. If more arose than are kept, a `snapshot` stands in for them."""
@@ -73,82 +73,80 @@ class Events:
         return self._recorder.take()
 
 
-class Recorder(Extension):
-    """The index's observer. It keeps `Run.hashes`, which has a hash for each full column, and so none for a stub."""
+class Recorder(CacheListener):
+    """Turns changes into events. It keeps `Node.hashes`, which has a hash for each full column."""
 
     def __init__(self, parts: Parts, max_blocks: int) -> None:
         self._parts = parts
-        self._size, self._groups = parts.geometry.block_size, parts.geometry.groups
+        self._size, self._groups = parts.tree.groups.block_size, range(parts.tree.groups.count)
         self.max_blocks = max_blocks
         self._events: list[Event] = []
-        self._blocks = 0
-        for run in parts.index.runs():
-            self._extend_hashes(run)
-        self._is_behind = any(root.children for root in parts.index.roots.values())
+        self._num_blocks = 0
+        for node in parts.tree.nodes():
+            self._extend_hashes(node)
+        self._is_behind = any(root.children for root in parts.tree.roots.values())
 
-    def stored(self, run: Run, column: int, entries: Ints) -> None:
-        self._extend_hashes(run)
+    def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
+        self._extend_hashes(node)
         if not self._is_behind:
-            self._record(list(self._describe(run, column, entries)))
+            self._record(list(self._describe(node, column, table)))
 
-    def removed(self, run: Run, column: int, entries: Ints) -> None:
-        if self._is_behind or not run.hashes:
+    def evicted(self, node: Node, column: int, table: BlockTable) -> None:
+        if self._is_behind or not node.hashes:
             return
-        hashes = run.hashes[column - run.start : column - run.start + len(entries) // self._groups]
-        gone = (
-            [each for each, block in zip(hashes, entries[group :: self._groups]) if block != HOLE]
-            for group in range(self._groups)
-        )
+        hashes = node.hashes[column - node.start_column : column - node.start_column + table.num_columns]
+        gone = ([each for each, block in zip(hashes, table.group(group)) if block != HOLE] for group in self._groups)
         self._record([BlocksRemoved(each[::-1], group) for group, each in enumerate(gone) if each])
 
     def fall_behind(self) -> None:
         """Record nothing until the next `take`, which gives a snapshot."""
-        self._events, self._blocks, self._is_behind = [], 0, True
+        self._events, self._num_blocks, self._is_behind = [], 0, True
 
-    def cleared(self, renamed: bool) -> None:
-        self._events, self._blocks, self._is_behind = [AllCleared()], 0, False
+    def dropped(self, stale: list[Dependency], renamed: bool) -> None:
+        if stale == EVERYTHING:
+            self._events, self._num_blocks, self._is_behind = [AllCleared()], 0, False
 
     def take(self) -> list[Event]:
         events = self._events
         if self._is_behind:
             events = [AllCleared()]
-            for run in self._parts.index.runs():
-                events += self._describe(run, run.start, run.blocks)
-        self._events, self._blocks, self._is_behind = [], 0, False
+            for node in self._parts.tree.nodes():
+                events += self._describe(node, node.start_column, node.table)
+        self._events, self._num_blocks, self._is_behind = [], 0, False
         return events
 
     def _record(self, events: list[BlocksStored] | list[BlocksRemoved]) -> None:
         self._events += events
-        self._blocks += sum([len(event.block_hashes) for event in events])
-        if self._blocks > self.max_blocks:
+        self._num_blocks += sum([len(event.block_hashes) for event in events])
+        if self._num_blocks > self.max_blocks:
             self.fall_behind()
 
-    def _extend_hashes(self, run: Run) -> None:
-        hashes = run.hashes = run.hashes or []
-        start, end = run.offset + len(hashes) * self._size, run.offset + len(run.tokens)
+    def _extend_hashes(self, node: Node) -> None:
+        hashes = node.hashes = node.hashes or []
+        start, end = node.offset + len(hashes) * self._size, node.offset + len(node.tokens)
         if end - start >= self._size:
-            parent = _hash_before(run, len(hashes))
-            seed = root_hash(self._parts.model, run.scope) if parent is None else parent
-            hashes += chain(run, start, end, self._size, seed)
+            parent = _hash_before(node, len(hashes))
+            seed = root_hash(self._parts.model, node.scope) if parent is None else parent
+            hashes += chain(node, start, end, self._size, seed)
 
-    def _describe(self, run: Run, column: int, entries: Ints) -> Iterator[BlocksStored]:
-        """An event for each stretch of each group that has no hole."""
-        if not run.hashes:
+    def _describe(self, node: Node, column: int, table: BlockTable) -> Iterator[BlocksStored]:
+        """Yield an event for each stretch of each group that has no hole."""
+        if not node.hashes:
             return
-        size, scope = self._size, run.scope
+        size, scope = self._size, node.scope
         salt = None if scope.salt is None else digest(scope.salt)
-        for group in range(self._groups):
-            last = column - run.start
-            for is_hole, stretch in groupby(entries[group :: self._groups], HOLE.__eq__):
+        for group in self._groups:
+            last = column - node.start_column
+            for is_hole, stretch in groupby(table.group(group), HOLE.__eq__):
                 first, last = last, last + len(list(stretch))
                 if not is_hole:
-                    start, tokens = run.offset + first * size, run.tokens[first * size : last * size]
-                    spans = spans_within(run.spans, start, start + len(tokens))
+                    start, tokens = node.offset + first * size, node.tokens[first * size : last * size]
+                    spans = spans_within(node.spans, start, start + len(tokens))
                     media = tuple((span.start, span.end, span.digest) for span in spans)
-                    hashes, parent = run.hashes[first:last], _hash_before(run, first)
+                    hashes, parent = node.hashes[first:last], _hash_before(node, first)
                     yield BlocksStored(hashes, group, parent, start, tokens, scope.adapter, salt, media)
 
 
-def _hash_before(run: Run, at: int) -> int | None:
-    hashes = run.hashes if at else run.parent and run.parent.hashes
+def _hash_before(node: Node, at: int) -> int | None:
+    hashes = node.hashes if at else node.parent and node.parent.hashes
     return hashes[at - 1] if hashes else None

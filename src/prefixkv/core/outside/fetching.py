@@ -6,152 +6,166 @@ resume. What arrives is published like any computed block, and the sequence then
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from typing import Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.cache.geometry import HOLE, holes, without_holes
-from prefixkv.core.cache.matching import Hit, resume_column
+from prefixkv.core.cache.matching import PrefixMatch, last_resumable_column
+from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.outside.ledger import Ledger
-from prefixkv.core.outside.saving import Saver
-from prefixkv.core.outside.tier_keys import name_entries
+from prefixkv.core.outside.saving import Saver, TierClient
+from prefixkv.core.outside.tier_keys import Cells, name_blocks
 from prefixkv.core.parts import Parts
-from prefixkv.core.scheduling.flight import Claims
-from prefixkv.core.scheduling.state import Fetch, SequenceState, Ticket
+from prefixkv.core.scheduling.holder import BlockHolder
+from prefixkv.core.scheduling.open_steps import Claims
+from prefixkv.core.scheduling.request import RequestInfo
+from prefixkv.core.scheduling.state import SequenceState
+from prefixkv.core.values.arrays import Ints, as_ints, as_numpy, without
 from prefixkv.core.values.content import Content
-from prefixkv.core.values.tokens import Ints, as_ints, as_numpy
 
 _MAX_FETCHES = 256
 _MAX_TRIES = 3
 
 
-class TierFetcher:
-    """The planner's `Fetcher`."""
+@dataclass(slots=True)
+class _Fetch:
+    """How far a sequence has come with a try at the tiers."""
 
-    def __init__(self, parts: Parts, ledger: Ledger, saver: Saver) -> None:
-        self._parts = parts
-        self._ledger = ledger
-        self._saver = saver
+    stage: Literal["looking", "found", "loading", "done"]
+    num_tries: int
+    expected_hit_length: int  # What the pool had at the lookup, and then after the load.
+    found: Cells = ()  # The blocks that the tiers have.
+
+
+class Load(BlockHolder):
+    """Holds the blocks of a prefix while it arrives, so that is safe whatever the host does to the sequence."""
+
+    __slots__ = ()
+
+    def __init__(self, state: SequenceState, length: int) -> None:
+        super().__init__(state.holders, state, RequestInfo(length, 0), publishes=True)
+        tree = self.holders.tree
+        self.is_admitted = self.shares_blocks = True
+        self.last_node, self.tier_keys = tree.lock(tree.root(self.scope), 0), state.tier_keys[:]
+
+    def finish(self, failed: Cells) -> int:
+        """Publish as far as a sequence can resume without the blocks that `failed`, and return that position."""
+        tree = self.holders.tree
+        tree.allocator.release(as_ints(self.table.matrix()[failed]))
+        self.table.matrix()[failed] = HOLE
+        length = _longest_resumable(self, self.table)
+        tree.allocator.release(without(self._truncate_table(length), HOLE))
+        if length and self.publishes and self.last_node is not None:
+            self._publish(self.last_node, self.table.num_columns)
+        self._release_passed(length)
+        self._release_all()
+        del self.holders.all[self]
+        return length
+
+
+class TierFetcher:
+    """A plan's `Fetcher`."""
+
+    def __init__(self, parts: Parts, ledger: Ledger, saver: Saver, client: TierClient | None) -> None:
+        self._parts, self._ledger, self._saver, self._client = parts, ledger, saver, client
+        self._block_size = parts.tree.groups.block_size
         self._claims = Claims()
-        self._loaders: dict[SequenceState, None] = {}
-        self.on_abandoned: Callable[[], None] | None = None  # Called if a load ends after its sequence has closed.
+        self._loads: dict[Load, None] = {}
+        self._fetches: WeakKeyDictionary[SequenceState, _Fetch] = WeakKeyDictionary()
 
     @property
     def holds_blocks(self) -> bool:
         return self._ledger.num_awaited["save"] + self._ledger.num_awaited["load"] > 0
 
     def held(self) -> list[Ints]:
-        return [*self._saver.held(), *(loader.table for loader in self._loaders)]
+        saves = [as_ints(each.blocks) for each, _ in self._ledger.awaited.values() if each.kind == "save"]
+        return saves + [load.table.blocks() for load in self._loads]
 
-    def loader(self, content: Content, column: int) -> SequenceState | None:
-        return self._claims.owner(content, column, self._parts.geometry.block_size) if self._claims else None
+    def find_load(self, state: SequenceState, column: int) -> BlockHolder | None:
+        return self._claims.find_claimant(state, column, self._block_size) if self._claims else None
 
-    def fetch(self, state: SequenceState, hit: Hit, available: int) -> bool:
-        waits = self._look_further(state, hit, available)
-        if hit.length and not waits:
-            self._saver.touch(self._saver.names.reuse(hit.table))
-        return waits
-
-    def _look_further(self, state: SequenceState, hit: Hit, available: int) -> bool:
-        geometry, fetch, awaited = self._parts.geometry, state.fetch, self._ledger.num_awaited
-        tries = 1 if fetch is None else fetch.tries + 1
-        if fetch and fetch.stage in ("found", "done") and hit.length < fetch.expected and tries <= _MAX_TRIES:
+    def fetch(self, state: SequenceState, match: PrefixMatch, available: int, allocate: Callable[[int], Ints]) -> bool:
+        fetch, awaited = self._fetches.get(state), self._ledger.num_awaited
+        num_tries = 1 if fetch is None else fetch.num_tries + 1
+        has_lost_hit = fetch and fetch.stage in ("found", "done") and match.num_tokens < fetch.expected_hit_length
+        if has_lost_hit and num_tries <= _MAX_TRIES:
             fetch = None  # Nothing holds a waiting sequence's hit, and the pool has evicted some of it meanwhile.
         if fetch is not None and fetch.stage != "found":
-            return fetch.stage != "done"
-        column, columns = hit.length // geometry.block_size, state.hit_limit // geometry.block_size
-        if column >= columns:
+            waits = fetch.stage != "done"
+        elif match.num_tokens // self._block_size >= state.max_hit_length // self._block_size:
+            waits = False
+        elif awaited["lookup"] + awaited["load"] >= _MAX_FETCHES:
+            waits = True
+        elif fetch is None:
+            waits = self._look_up(state, _Fetch("looking", num_tries, match.num_tokens))
+        else:
+            waits = self._load(state, fetch, match, available, allocate)
+            fetch.stage = "loading" if waits else "done"
+        if match.num_tokens and not waits:
+            self._saver.touch(match.table, is_hit=True)
+        return waits
+
+    def _published(self, state: SequenceState) -> BlockTable:
+        """Return the tree's blocks for all the columns that `state` may hit, with holes where it has none."""
+        tree, num_columns = self._parts.tree, state.max_hit_length // self._block_size
+        table = BlockTable.of_holes(tree.groups, num_columns)
+        if root := tree.roots.get(state.scope.key):
+            table.replace(0, tree.walk(root, state, num_columns)[2])
+        return table
+
+    def _look_up(self, state: SequenceState, fetch: _Fetch) -> bool:
+        first = fetch.expected_hit_length // self._block_size
+        columns, groups = (self._published(state).matrix()[first:] == HOLE).nonzero()
+        columns += first
+
+        def note_found(is_found: NDArray[np.bool_]) -> None:
+            fetch.stage, fetch.found = "found", (columns[is_found], groups[is_found])
+
+        if len(columns):
+            self._fetches[state] = fetch
+            self._ledger.post("lookup", *name_blocks(self._parts.model, state, (columns, groups)), on_finish=note_found)
+        return bool(len(columns))
+
+    def _load(
+        self, state: SequenceState, fetch: _Fetch, match: PrefixMatch, available: int, allocate: Callable[[int], Ints]
+    ) -> bool:
+        tree, table = self._parts.tree, self._published(state)
+        obtainable = table.columns(0, table.num_columns)
+        obtainable.matrix()[tuple(each[fetch.found[0] < table.num_columns] for each in fetch.found)] = 0
+        length = _longest_resumable(state, obtainable)
+        table.keep_for(length)
+        obtainable.keep_for(length)
+        missing, known = ((table.matrix() == HOLE) & (obtainable.matrix() != HOLE)).nonzero(), without(table.ids, HOLE)
+        count = len(missing[0])
+        if length <= match.num_tokens or not count or count + tree.allocator.count_unheld(known) > available:
             return False
-        if awaited["lookup"] + awaited["load"] >= _MAX_FETCHES:
-            return True
-        table = self._published(state, columns)
-        if fetch is None:
-            return self._look_up(state, Fetch("looking", tries, hit.length), table, column * geometry.groups)
-        loads = self._load(state, fetch, hit, table, available)
-        fetch.stage = "loading" if loads else "done"
-        return loads
-
-    def _look_up(self, state: SequenceState, fetch: Fetch, table: Ints, first: int) -> bool:
-        missing = (as_numpy(table)[first:] == HOLE).nonzero()[0] + first
-
-        def note_found(found: NDArray[np.bool_]) -> None:
-            fetch.stage, fetch.found = "found", missing[found]
-
-        if len(missing):
-            state.fetch = fetch
-            keys, tags = name_entries(self._parts.model, self._parts.geometry, state, missing.tolist())
-            self._ledger.post("lookup", keys, tags, on_finish=note_found)
-        return bool(len(missing))
-
-    def _published(self, state: SequenceState, columns: int) -> Ints:
-        """The table that the index has for the first `columns` columns, with holes for the rest."""
-        index = self._parts.index
-        root = index.roots.get(state.scope.key)
-        table = array("i") if root is None else index.walk(root, state, columns)[2]
-        return table + holes(columns * index.geometry.groups - len(table))
-
-    def _load(self, state: SequenceState, fetch: Fetch, hit: Hit, table: Ints, available: int) -> bool:
-        parts, geometry = self._parts, self._parts.geometry
-        obtainable = table[:]
-        as_numpy(obtainable)[fetch.found[fetch.found < len(table)]] = 0
-        length = self._resume_point(state, obtainable)
-        del obtainable[length // geometry.block_size * geometry.groups :], table[len(obtainable) :]
-        for group, window in geometry.windowed:
-            for each in (obtainable, table):
-                geometry.punch(each, group, 0, geometry.first_column(window, length))
-        missing = ((as_numpy(table) == HOLE) & (as_numpy(obtainable) != HOLE)).nonzero()[0]
-        known = without_holes(table)
-        needed = len(missing) + parts.allocator.count_unheld(known)
-        if length <= hit.length or not len(missing) or needed > available:
-            return False
-        # A stand-in holds the blocks, so the load is safe whatever the host does to the sequence meanwhile.
-        loader = SequenceState(parts.rows, state, Ticket(length, 0, is_loader=True), store=True)
-        loader.shares, loader.tier_keys = True, state.tier_keys[:]
-        parts.holdings.adopt(loader, Hit(0, array("i"), None, 0))
-        parts.allocator.hold(known)
-        if hit.run is not None:
-            parts.index.unpin(parts.index.pin(hit.run, hit.matched), state)  # Keeps the known part recent.
-        blocks = as_numpy(parts.evictor.take(len(missing)))
+        load = Load(state, length)
+        tree.allocator.hold(known)
+        if match.node is not None:
+            tree.unlock(tree.lock(match.node, match.num_equal_columns), state)  # Keeps the known part recent.
+        table.matrix()[missing] = blocks = as_numpy(allocate(count))
         self._saver.spill()  # Before the load that overwrites them.
-        as_numpy(table)[missing] = blocks
-        loader.table = table
-        loader.rewind(length, 0)
-        self._loaders[loader] = None
-        self._claims.add(loader, hit.length // geometry.block_size)
-        keys, tags = name_entries(parts.model, geometry, loader, missing.tolist())
-        self._ledger.post("load", keys, tags, blocks, on_finish=partial(self._publish, state, loader, fetch, missing))
+        load.table.extend(table.ids)
+        self._loads[load] = None
+        self._claims.add(load, match.num_tokens // self._block_size)
+
+        def finish(has_arrived: NDArray[np.bool_]) -> None:
+            self._parts.counters.loaded_blocks += int(np.count_nonzero(has_arrived))
+            self._claims.discard(load)
+            del self._loads[load]
+            fetch.stage, fetch.expected_hit_length = "done", load.finish(tuple(each[~has_arrived] for each in missing))
+            if state.is_closed and self._client is not None:
+                self._client.note_abandoned_load()
+
+        self._ledger.post("load", *name_blocks(self._parts.model, load, missing), blocks, on_finish=finish)
         return True
 
-    def _resume_point(self, content: Content, table: Ints) -> int:
-        geometry = self._parts.geometry
-        columns = len(table) // geometry.groups
-        for group, window in enumerate(geometry.windows):
-            if window is None and HOLE in (blocks := table[group :: geometry.groups]):
-                columns = min(columns, blocks.index(HOLE))
-        return resume_column(geometry, content, table, columns) * geometry.block_size
 
-    def _publish(
-        self,
-        state: SequenceState,
-        loader: SequenceState,
-        fetch: Fetch,
-        entries: NDArray[np.intp],
-        arrived: NDArray[np.bool_],
-    ) -> None:
-        parts, failed = self._parts, entries[~arrived]
-        parts.counters.loaded_blocks += len(entries) - len(failed)
-        parts.allocator.release(as_ints(as_numpy(loader.table)[failed]))
-        as_numpy(loader.table)[failed] = HOLE
-        length = self._resume_point(loader, loader.table)
-        parts.allocator.release(without_holes(parts.holdings.cut(loader, length)))
-        loader.rewind(length, length)
-        parts.holdings.advance(loader, length)
-        self._claims.discard(loader)
-        del self._loaders[loader]
-        fetch.stage, fetch.expected = "done", length
-        parts.lifecycle.retire(loader)
-        if state.closed and self.on_abandoned is not None:
-            self.on_abandoned()
+def _longest_resumable(content: Content, table: BlockTable) -> int:
+    """Find the last position at which a sequence can resume. Unlike the tree, `table` has holes in full groups too."""
+    first_holes = [ids.index(HOLE) for ids in map(table.group, table.groups.full) if HOLE in ids]
+    return last_resumable_column(content, table, min([table.num_columns, *first_holes])) * table.groups.block_size

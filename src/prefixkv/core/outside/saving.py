@@ -7,92 +7,100 @@ ask for a *spill*: a last chance to copy it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
 
-from prefixkv.core.cache.geometry import HOLE
+from prefixkv.core.cache.listener import CacheListener, Dependency
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.outside.ledger import Ledger
-from prefixkv.core.outside.tier_keys import BlockNames, Named, name_entries, tag
-from prefixkv.core.parts import Extension, Parts
+from prefixkv.core.outside.tier_keys import BlockNames, NamedBlocks, name_blocks, tag
+from prefixkv.core.parts import Parts
+from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.tokens import Ints, as_ints, as_numpy
-from prefixkv.errors import InvalidValueError
+from prefixkv.core.values.arrays import as_numpy
+from prefixkv.core.values.content import Content
 
 
-class Saver(Extension):
-    def __init__(self, parts: Parts, ledger: Ledger) -> None:
+@dataclass
+class TierClient:
+    """Tiers in the manager's own process, which can be called as soon as there is urgent work."""
+
+    hand_over: Callable[[], None]
+    """Called when a spill or a drop has been queued."""
+    note_abandoned_load: Callable[[], None]
+    """Called when a load ends after its sequence has closed."""
+    has_store: bool
+    stored_model: str | None = None
+    """While the store is paused, the model of the entries in it."""
+
+
+class Saver(CacheListener):
+    def __init__(self, parts: Parts, ledger: Ledger, client: TierClient | None) -> None:
         self._parts = parts
         self._ledger = ledger
-        self.names = BlockNames(parts.allocator.num_blocks)
-        self.on_spill: Callable[[], None] | None = None
-        self.on_drop: Callable[[], None] | None = None
-        self.needs_model = False  # Whether a store outlives the process.
-        self.stored_model: str | None = None  # While the store is paused, the model of the entries in it.
+        self._client = client
+        self._names = BlockNames(parts.tree.allocator.num_blocks)
+        self._evicted: list[NamedBlocks] = []
         self._has_spilled = False
+        self.spills = client is not None
+        self.notify_of_spill = None if client is None else client.hand_over
 
-    def save(self, state: SequenceState, column: int, entries: Ints) -> None:
-        """`state` is publishing `entries`, from `column` on."""
-        parts, groups = self._parts, self._parts.geometry.groups
-        blocks = parts.geometry.present(entries)[:]
-        if not blocks:
+    def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
+        assert isinstance(publisher, BlockHolder)
+        allocator, blocks = self._parts.tree.allocator, table.blocks()[:]
+        if not blocks or len(node.tokens) < table.groups.block_size:
             return
-        places = (as_numpy(entries) != HOLE).nonzero()[0] + column * groups
-        keys, tags = name_entries(parts.model, parts.geometry, state, places.tolist())
-        self.names.assign(blocks, keys, tags)
-        if state.ticket.is_loader:
+        columns, groups = (table.matrix() != HOLE).nonzero()
+        keys, tags = name_blocks(self._parts.model, publisher, (columns + column, groups))
+        self._names.assign(blocks, keys, tags)
+        if not isinstance(publisher, SequenceState):  # They have just come from a tier.
             return
-        parts.allocator.hold(blocks)
-        self._ledger.post("save", keys, tags, as_numpy(blocks), on_finish=lambda _: parts.allocator.release(blocks))
+        allocator.hold(blocks)
+        self._ledger.post("save", keys, tags, as_numpy(blocks), on_finish=lambda _: allocator.release(blocks))
         # Parents should outlast these blocks in a tier. Touching them each time that the sequence has grown by
         # about an eighth keeps the cost per block constant.
         shift = max(0, column.bit_length() - 4)
-        if column and column >> shift != (column + len(entries) // groups) >> shift:
-            self.touch(self.names.of(state.table[: column * groups]))
+        if column and column >> shift != (column + table.num_columns) >> shift:
+            self.touch(publisher.table.columns(0, column), is_hit=False)
 
-    def touch(self, named: Named) -> None:
+    def evicted(self, node: Node, column: int, table: BlockTable) -> None:
+        named = self._names.of(table)
+        self._names.is_named[named.blocks] = False
+        if named.keys and self.spills:
+            self._evicted.append(named)
+
+    def dropped(self, stale: list[Dependency], renamed: bool) -> None:
+        client, models = self._client, [self._parts.model]
+        if client is not None and client.stored_model is not None:
+            models.append(client.stored_model)
+        self._evicted.clear()  # These were stale, and must not be spilled.
+        # Under a new name the old entries cannot be hit, and other processes may still serve the old weights.
+        tags = tuple(tag(model, *dependency) for model in models for dependency in stale)
+        self._ledger.post("forget" if renamed else "drop", [], [tags])
+        if client is not None:
+            client.hand_over()
+
+    def touch(self, table: BlockTable, is_hit: bool) -> None:
+        named = self._names.of(table)
+        self._names.is_reused[named.blocks] |= is_hit
         if named.keys:
             self._ledger.post("touch", named.keys, named.tags)
 
     def spill(self) -> None:
-        if self.names.departed:
-            blocks, *lists = zip(*reversed(self.names.departed))  # Children were evicted first.
+        """Queue a spill of what has been evicted since the last."""
+        if self._evicted:
+            blocks, *lists = zip(*reversed(self._evicted))  # Children were evicted first.
             keys, tags, reused = (list(chain.from_iterable(each)) for each in lists)
             self._ledger.post("spill", keys, tags, np.concatenate(blocks), reused)
-            self.names.departed.clear()
+            self._evicted.clear()
             self._has_spilled = True
 
-    def forget_keys(self) -> None:
-        for state in self._parts.rows.states.values():
-            state.tier_keys.clear()
-
-    def planned(self) -> None:
+    def end_plan(self) -> None:
         self.spill()
         has_spilled, self._has_spilled = self._has_spilled, False
-        if has_spilled and self.on_spill is not None:
-            self.on_spill()
-
-    def invalidated(self, names: list[tuple[str, str | bytes | int]]) -> None:
-        self._drop(names, everywhere=True)
-
-    def check_model(self, model: str) -> None:
-        if self.needs_model and not model:
-            raise InvalidValueError("a store is attached, so model must name the weights and cannot be empty")
-
-    def cleared(self, renamed: bool) -> None:
-        # Under a new identity the old entries cannot be hit, and other processes may still serve the old weights.
-        self._drop([("model", None)], everywhere=not renamed)
-        self.forget_keys()
-
-    def held(self) -> list[Ints]:
-        return [as_ints(each.blocks) for each, _ in self._ledger.awaited.values() if each.kind == "save"]
-
-    def _drop(self, names: Sequence[tuple[str, str | bytes | int | None]], everywhere: bool) -> None:
-        models = [self._parts.model] if self.stored_model is None else [self._parts.model, self.stored_model]
-        tags = tuple(tag(model, kind, name) for model in models for kind, name in names)
-        if self.names.departed:
-            self.names.departed.clear()  # These were invalidated, not evicted.
-        self._ledger.post("drop" if everywhere else "forget", [], [tags])
-        if self.on_drop is not None:
-            self.on_drop()
+        if has_spilled and self.notify_of_spill is not None:
+            self.notify_of_spill()

@@ -9,7 +9,7 @@ import numpy as np
 from prefixkv._checks import describe
 from prefixkv.core.outside.fetching import TierFetcher
 from prefixkv.core.outside.ledger import Ledger, Transfer
-from prefixkv.core.outside.saving import Saver
+from prefixkv.core.outside.saving import Saver, TierClient
 from prefixkv.core.parts import Parts
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
@@ -17,19 +17,18 @@ from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 class Transfers:
     """The queue between a manager and its tiers, from `BlockManager.transfers()`. For the manager's thread."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, client: TierClient | None = None) -> None:
         self._parts = parts
+        self._client = client
         self._ledger = Ledger()
-        self._saver = Saver(parts, self._ledger)
-        parts.planner.fetcher = self._fetcher = TierFetcher(parts, self._ledger, self._saver)
-        parts.holdings.on_publish = self._saver.save
-        parts.index.observers.append(self._saver.names)
-        parts.extensions.append(self._saver)
+        self._saver = Saver(parts, self._ledger, client)
+        parts.scheduler.fetcher = TierFetcher(parts, self._ledger, self._saver, client)
+        parts.tree.listeners.insert(0, self._saver)
 
     @property
     def closed(self) -> bool:
         """Whether `close()` has been called."""
-        return self._saver not in self._parts.extensions
+        return self._saver not in self._parts.tree.listeners
 
     @property
     def pending(self) -> int:
@@ -63,25 +62,12 @@ class Transfers:
         """
         if notify is not None and not callable(notify):
             raise InvalidTypeError(f"notify must be a function of no arguments, not {describe(notify)}")
-        self._saver.on_spill, self._saver.names.departed = notify, []
+        self._saver.spills, self._saver.notify_of_spill = True, notify
 
     def close(self) -> None:
         """Turn offloading off. Safe to call twice. Raises `StateError` unless every transfer has been finished."""
         if self.pending:
             raise StateError(f"{self.pending} transfers are open: finish them before closing")
         if not self.closed:
-            parts = self._parts
-            parts.planner.fetcher = parts.holdings.on_publish = None
-            parts.index.observers.remove(self._saver.names)
-            parts.extensions.remove(self._saver)
-            self._saver.forget_keys()  # The model may change before tiers are attached again.
-
-    def _attach(self, hand_over: Callable[[], None], on_abandoned: Callable[[], None], is_persistent: bool) -> None:
-        """For `Tiers`, which is in the manager's process, and so can be called as soon as there is urgent work."""
-        self.enable_spills(hand_over)
-        self._saver.on_drop, self._saver.needs_model = hand_over, is_persistent
-        self._fetcher.on_abandoned = on_abandoned
-
-    def _keep_dropping_stored(self, keeps: bool) -> None:
-        """For `Tiers`: whether drops go on covering the present model's entries after the model is renamed."""
-        self._saver.stored_model = self._parts.model if keeps else None
+            self._parts.scheduler.fetcher = self._client = None
+            self._parts.tree.listeners.remove(self._saver)

@@ -1,62 +1,61 @@
-"""What it costs, in blocks, to let a sequence in."""
+"""What it costs, in blocks, to admit a sequence."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from prefixkv.core.cache.geometry import Range
-from prefixkv.core.cache.index import Index
-from prefixkv.core.cache.matching import Hit, find_hit
+from prefixkv.core.cache.groups import Range
+from prefixkv.core.cache.matching import PrefixMatch, match_prefix
+from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.values.content import Content
 
 
-class Quote(NamedTuple):
-    hit: Hit
-    newly_held: int
-    """The blocks of the hit that nothing holds yet."""
-    at_once: int
-    """How much more would be held with all the rest computed in one chunk."""
-    peak: int
-    """The same with the smallest chunks, which is less only where windows slide."""
+class AdmissionCost(NamedTuple):
+    match: PrefixMatch
+    unheld_blocks: int
+    """The blocks of the match that nothing holds yet."""
+    blocks_at_once: int
+    """How many more blocks would be held if all the rest were computed in one step."""
+    peak_blocks: int
+    """The same for the smallest steps. It is lower only if local groups release blocks on the way."""
 
 
-def quote(index: Index, content: Content, limit: int, whole: list[Range], available: int) -> Quote:
-    """The best hit, and its cost or a bound on it that fits in `available`."""
-    hit, geometry = find_hit(index, content, limit, index.partial_hits), index.geometry
-    most = (geometry.columns(len(content.tokens)) + 1) * geometry.groups
-    if most <= available and not geometry.windowed:
-        return Quote(hit, len(hit.table), most, most)  # No need to count who holds what.
-    return _exact_quote(index, content, hit, limit, whole, available)
-
-
-def quote_prompt(index: Index, prompt: Content) -> Quote:
-    """What a new request for `prompt` would be offered now."""
-    limit = len(prompt.tokens) - 1
-    hit = find_hit(index, prompt, limit, index.partial_hits)
-    return _exact_quote(index, prompt, hit, limit, prompt.atomic_ranges(), index.allocator.num_available)
-
-
-def _exact_quote(index: Index, content: Content, hit: Hit, limit: int, whole: list[Range], available: int) -> Quote:
-    """A partial hit needs a block more, so it is given up if only that does not fit."""
-    best = _price(index, content, hit, whole)
-    if best.peak > available and hit.length % index.geometry.block_size:
-        aligned = _price(index, content, find_hit(index, content, limit, False), whole)
-        if aligned.peak <= available:
+def admission_cost(
+    tree: RadixTree,
+    content: Content,
+    max_hit_length: int,
+    unsplittable: list[Range],
+    available: int,
+    exact: bool = False,
+) -> AdmissionCost:
+    """Find the best match and its cost. Unless `exact` is set, a bound that fits in `available` can stand for that."""
+    match, groups = match_prefix(tree, content, max_hit_length, tree.partial_hits), tree.groups
+    bound = groups.count_blocks(len(content.tokens)) + groups.count
+    if bound <= available and not exact and not groups.local:
+        return AdmissionCost(match, len(match.table.ids), bound, bound)  # No need to count who holds what.
+    best = _count(tree, content, match, unsplittable)
+    if best.peak_blocks > available and match.num_tokens % groups.block_size:
+        # A partial hit needs a column more, so it is given up if only that does not fit.
+        aligned = _count(tree, content, match_prefix(tree, content, max_hit_length, False), unsplittable)
+        if aligned.peak_blocks <= available:
             return aligned
     return best
 
 
-def _price(index: Index, content: Content, hit: Hit, whole: list[Range]) -> Quote:
-    geometry, allocator, length = index.geometry, index.allocator, len(content.tokens)
-    groups = geometry.groups
-    newly_held = allocator.count_unheld(geometry.present(hit.table)) if hit.length else 0
-    at_once = newly_held + (geometry.columns(length) - hit.length // geometry.block_size) * groups
-    if not geometry.windowed:
-        return Quote(hit, newly_held, at_once, at_once)
-    # Window blocks that others hold may not come back when the window slides, so only full groups get a discount.
-    peak = geometry.peak(length, whole) + (groups if hit.length % geometry.block_size else 0)
-    for group, window in enumerate(geometry.windows):
-        if window is None:
-            blocks = hit.table[group::groups]
-            peak -= len(blocks) - allocator.count_unheld(blocks)
-    return Quote(hit, newly_held, at_once, min(at_once, peak))
+def prompt_cost(tree: RadixTree, prompt: Content) -> AdmissionCost:
+    """Find what a new request for `prompt` would reuse and need now."""
+    available = tree.allocator.num_available
+    return admission_cost(tree, prompt, len(prompt.tokens) - 1, prompt.atomic_ranges(), available, exact=True)
+
+
+def _count(tree: RadixTree, content: Content, match: PrefixMatch, unsplittable: list[Range]) -> AdmissionCost:
+    groups, count_unheld, length = tree.groups, tree.allocator.count_unheld, len(content.tokens)
+    num_full_columns, offset = divmod(match.num_tokens, groups.block_size)
+    unheld = count_unheld(match.table.blocks()) if match.num_tokens else 0
+    at_once = unheld + groups.count_blocks(length) - num_full_columns * groups.count
+    if not groups.local:
+        return AdmissionCost(match, unheld, at_once, at_once)
+    # A local block that others hold may not come back when it is passed, so only full groups get a discount.
+    discount = sum([len(blocks) - count_unheld(blocks) for blocks in map(match.table.group, groups.full)])
+    peak = groups.peak_blocks(length, unsplittable) + (groups.count if offset else 0) - discount
+    return AdmissionCost(match, unheld, at_once, min(at_once, peak))

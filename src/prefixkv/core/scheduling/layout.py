@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, describe, is_ordered
+from prefixkv.core.cache.kinds import Kinds, Windows, as_windows
 from prefixkv.core.scheduling.sharing import SharedPrefixes, find_shared_prefixes
-from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -25,7 +28,7 @@ class Layout:
     block_size: int
     """Tokens per block."""
     windows: tuple[int | None, ...]
-    """Each layer group's window."""
+    """Each layer group's window. Reading it raises `StateError` if that cannot express `groups`."""
     token_ids: NDArray[np.int64]
     """`[T]`: the tokens to compute, packed in the order of the sequences. Unresolved ones are 0."""
     positions: NDArray[np.int64]
@@ -39,6 +42,8 @@ class Layout:
     copies: NDArray[np.int64]
     """`[n, 2]`: whole blocks to copy (source, destination) before any write."""
     _tables: NDArray[np.int32]
+    groups: Kinds = ()
+    """Each layer group's kind."""
 
     @property
     def num_groups(self) -> int:
@@ -48,7 +53,7 @@ class Layout:
     def block_tables(self, group: int = 0) -> NDArray[np.int32]:
         """`[S, width]`: column j is positions `[j * block_size, (j + 1) * block_size)`.
 
-        Padding, and blocks behind a window, hold 0 and mean nothing.
+        Padding, and blocks that no query of the step reads, hold 0 and mean nothing.
         """
         if type(group) is not int or not 0 <= group < len(self._tables):
             group = check_int("group", group, 0, len(self._tables) - 1)
@@ -86,11 +91,10 @@ class Layout:
     def shared_prefixes(self, group: int = 0) -> SharedPrefixes:
         """Which decoding sequences begin with the same blocks, for `paged_attention`.
 
-        A sequence whose window has left its first block behind shares nothing.
+        A sequence that no longer reads its first block shares nothing.
         """
         tables, seq_lens = self.block_tables(group), self.seq_lens
-        if (window := self.windows[group]) is not None:
-            seq_lens = np.where(seq_lens - window < self.block_size, seq_lens, 0)
+        seq_lens = np.where(self.groups[group].first_position(seq_lens - 1) < self.block_size, seq_lens, 0)
         return find_shared_prefixes(tables, self.query_start, seq_lens, self.block_size)
 
     def split(self, parts: Iterable[Iterable[int]]) -> list[Layout]:
@@ -114,6 +118,7 @@ class Layout:
         rows = np.arange(query_start[-1]) + (self.query_start[part] - query_start[:-1]).repeat(counts)
         return replace(
             self,
+            windows=layout_class(self.groups)[1],
             token_ids=self.token_ids[rows],
             positions=self.positions[rows],
             query_start=query_start,
@@ -127,8 +132,25 @@ class Layout:
         return f"<Layout: {len(self.seq_lens)} sequences, {len(self.token_ids)} tokens>"
 
 
+class _LayoutWithoutWindows(Layout):
+    """A subclass, so that `windows` stays a plain field of every layout that has them."""
+
+    __slots__ = ()
+    windows = property(lambda self: as_windows(self.groups), lambda self, windows: None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(() if each.name == "windows" else getattr(self, each.name) for each in fields(self))
+
+
+def layout_class(kinds: Kinds) -> tuple[type[Layout], Windows]:
+    """Return the class of the layouts for these groups, and what to pass as their `windows`."""
+    with suppress(StateError):
+        return Layout, as_windows(kinds)
+    return _LayoutWithoutWindows, ()
+
+
 def _all_slots(blocks: NDArray[np.int32], size: int) -> NDArray[np.int64]:
-    """Every slot of `blocks`. numpy is slow on short rows, so the offsets are added over rows of many blocks."""
+    """List every slot of `blocks`. numpy is slow on short rows, so the offsets are added over many blocks at once."""
     slots = blocks.astype(np.int64)
     slots *= size
     # Repeating copies one item at a time, so make the items four times as wide first.

@@ -1,4 +1,4 @@
-"""Runs a `Plan` over a batch, and packs its outcome into an open step and its arrays."""
+"""Runs a `Plan` over a batch, and packs its outcome into an open step and a `Layout`."""
 
 from __future__ import annotations
 
@@ -7,39 +7,46 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.eviction.leases import Leases
-from prefixkv.core.scheduling.flight import Flight
-from prefixkv.core.scheduling.layout import Layout
-from prefixkv.core.scheduling.planner import Plan, Planner
-from prefixkv.core.scheduling.preemption import may_force_entry
-from prefixkv.core.scheduling.state import Batch, SequenceState
-from prefixkv.core.scheduling.tables import BlockTables
-from prefixkv.core.stats import Counters
-from prefixkv.core.values.tokens import as_numpy
+from prefixkv.core.cache.groups import Range
+from prefixkv.core.eviction.evictor import Evictor
+from prefixkv.core.scheduling.batch import Batch
+from prefixkv.core.scheduling.dense_tables import DenseTables
+from prefixkv.core.scheduling.layout import Layout, layout_class
+from prefixkv.core.scheduling.lifecycle import Lifecycle
+from prefixkv.core.scheduling.open_steps import OpenStep
+from prefixkv.core.scheduling.planner import Fetcher, Plan
+from prefixkv.core.scheduling.state import SequenceState
+from prefixkv.core.values.arrays import Positions, as_numpy, empty_irregular
 from prefixkv.errors import CapacityError
 
 Mask = list[bool] | None
 """Which items of a list are meant; `None` for all."""
 
-Outcome = tuple[Flight, Layout, Mask, Mask, Plan | None]
-"""The step; who runs, of those passed; who is ready, of those that run; and the walk, if some do not run."""
+Outcome = tuple[OpenStep, Layout, Mask, Mask, Plan | None]
+"""The step; who runs, of those passed; who is ready, of those that run; and the plan, if some do not run."""
 
 _RAMP = np.arange(2**16, dtype=np.int64)  # Copying a slice of it is faster than counting.
 
 
 class Scheduler:
-    def __init__(self, planner: Planner, leases: Leases, tables: BlockTables, counters: Counters) -> None:
-        self._planner = planner
-        self._leases = leases
-        self._geometry = geometry = planner.index.geometry
-        self._num_blocks = planner.index.allocator.num_blocks
-        self._always_fits = self._num_blocks // geometry.groups * geometry.block_size
-        self._tables = tables
-        self._counters = counters
+    def __init__(self, lifecycle: Lifecycle, evictor: Evictor) -> None:
+        holders = lifecycle.holders
+        self.fetcher: Fetcher | None = None  # Set while tiers are attached.
+        self._lifecycle = lifecycle
+        self._evictor = evictor
+        self._rows = holders.rows
+        self._groups = groups = holders.tree.groups
+        self._num_blocks = holders.tree.allocator.num_blocks
+        self._max_sure_length = self._num_blocks // groups.count * groups.block_size  # Up to here, any sequence fits.
+        self._tables = DenseTables(groups, holders.table_changes)
+        self._layout_class, self._windows = layout_class(groups.kinds)
 
-    def check_capacity(self, length: int, whole: list[tuple[int, int]], state: SequenceState | None = None) -> None:
+    def check_capacity(self, length: int, unsplittable: list[Range], state: SequenceState | None = None) -> None:
         """Raise if a sequence could not run even in an empty pool."""
-        if length > self._always_fits and (peak := self._geometry.peak(length, whole)) > self._num_blocks:
+        if (
+            length > self._max_sure_length
+            and (peak := self._groups.peak_blocks(length, unsplittable)) > self._num_blocks
+        ):
             raise CapacityError(
                 f"a sequence of {length} tokens needs {peak} blocks at once, and the pool has {self._num_blocks}: "
                 "shorten or close it, or use a larger pool",
@@ -47,70 +54,67 @@ class Scheduler:
             )
 
     def plan(self, batch: Batch, budget: int, caps: list[int] | None, preempts: bool) -> Outcome:
-        planner = self._planner
-        rows = planner.rows
-        starts, ends = rows.planneds[batch.rows], rows.lengths[batch.rows]
-        places = rows.find_unusual(batch, starts, ends)
-        stop = len(starts)
+        rows, row_numbers = self._rows, batch.row_numbers
+        starts, ends = rows.num_planned.obj[row_numbers], rows.length.obj[row_numbers]
+        undecided, stop = empty_irregular(starts, ends, rows.writable_end, row_numbers), len(starts)
         if caps is not None and 0 in caps:
             is_capped = np.array(caps) == 0
-            places = sorted({*places, *is_capped.nonzero()[0].tolist()})
-            ends[places] = starts[places]
+            undecided = sorted({*undecided, *is_capped.nonzero()[0].tolist()})
+            ends[undecided] = starts[undecided]
             stop -= int(is_capped[::-1].argmin())
-        if not places and 0 < len(starts) <= budget:
-            flight = Flight(batch, starts, ends)
-            self._open(flight)
-            return flight, self._decode_layout(flight), None, None, None
+        if not undecided and 0 < len(starts) <= budget:
+            step = self._open(batch, starts, ends)
+            return step, self._decode_layout(step), None, None, None
 
-        lengths = rows.lengths[batch.rows]
-        if places and lengths.item(lengths.argmax()) > self._always_fits:
-            for state in map(batch.states.__getitem__, places):
-                if state.planned < len(state.tokens):
-                    self.check_capacity(len(state.tokens), state.whole_ranges(), state)
-        self._leases.expire()  # The host's clock can raise, so it is read before anything changes.
-        plan = Plan(planner, batch, starts, ends, budget, preempts)
-        plan.run(places, caps, stop)
+        lengths = rows.length.obj[row_numbers]
+        if undecided and lengths.item(lengths.argmax()) > self._max_sure_length:
+            for state in map(batch.states.__getitem__, undecided):
+                if state.num_planned < len(state.tokens):
+                    self.check_capacity(len(state.tokens), state.unsplittable_ranges(), state)
+        self._evictor.leases.expire()  # The host's clock can raise, so it is read before anything changes.
+        plan = Plan(self._lifecycle, self._evictor, self.fetcher, batch, budget, preempts)
+        plan.walk(starts, ends, undecided, caps, stop)
+        copies = plan.allocate_blocks()
         if preempts and plan.starved and not (plan.num_running or plan.waiting or plan.preempted):
             first = batch.states[plan.starved[0]]
-            if not may_force_entry(first) and not planner.pipeline.flights:  # It is held back for nobody's good.
-                first.ticket.num_forced_entries -= 1
+            if not first.request.may_force_entry(len(first.tokens)) and not self._lifecycle.open_steps.steps:
+                first.request.num_forced_entries -= 1  # It is held back for nobody's good.
                 return self.plan(batch, budget, caps, preempts)
-        return self._pack(batch, plan, lengths)
+        return self._pack(batch, plan, lengths, copies)
 
-    def _pack(self, batch: Batch, plan: Plan, lengths: NDArray[np.int64]) -> Outcome:
-        starts, ends, chunks = plan.starts, plan.ends, plan.chunks
+    def _pack(self, batch: Batch, plan: Plan, lengths: Positions, copies: list[tuple[int, int]]) -> Outcome:
+        starts, ends, irregular = plan.starts, plan.ends, plan.irregular
         running: Mask = None
         if plan.num_running < len(starts):
             runs = ends > starts
             running = runs.tolist()
-            states = list(compress(batch.states, runs.tolist()))
-            rows = self._planner.rows
-            batch = rows.known_batch(states) or rows.remember(Batch(states))
-            chunks = (runs.cumsum()[chunks] - 1).tolist() if chunks else []
+            batch = self._lifecycle.batch_of(list(compress(batch.states, running or ())))
+            irregular = (runs.cumsum()[irregular] - 1).tolist() if irregular else []
             starts, ends, lengths = starts[runs], ends[runs], lengths[runs]
-        flight = Flight(batch, starts, ends)
         if not batch.states:
-            return flight, self._empty_layout(), running, None, plan
-        flight.admitted, flight.swaps, flight.claims = plan.admitted, plan.swaps, plan.claims
-        self._open(flight)
-        layout, ready = self._chunk_layout(flight, chunks, lengths) if chunks else (self._decode_layout(flight), None)
-        if plan.copies:
-            layout.copies = np.array(plan.copies, np.int64)
-            self._counters.copied_blocks += len(plan.copies)
-        return flight, layout, running, ready, None if running is None else plan
+            step = OpenStep(batch, starts, ends)  # It holds no other step up, so it is not listed as open.
+            return step, self._decode_layout(step), running, None, plan
+        step = self._open(batch, starts, ends)
+        step.admitted, step.copies, step.claims = plan.admitted, plan.copies, plan.claims
+        layout, ready = self._mixed_layout(step, irregular, lengths) if irregular else (self._decode_layout(step), None)
+        if copies:
+            layout.copies = np.array(copies, np.int64)
+            self._lifecycle.holders.counters.copied_blocks += len(copies)
+        return step, layout, running, ready, None if running is None else plan
 
-    def _open(self, flight: Flight) -> None:
-        self._planner.rows.planneds[flight.batch.rows] = flight.ends
-        self._planner.pipeline.flights.append(flight)
+    def _open(self, batch: Batch, starts: Positions, ends: Positions) -> OpenStep:
+        batch.plan_to(ends)
+        self._lifecycle.open_steps.steps.append(step := OpenStep(batch, starts, ends))
+        return step
 
-    def _decode_layout(self, flight: Flight) -> Layout:
-        count = len(flight.ends)
-        token_ids = self._planner.rows.lasts[flight.batch.rows]
+    def _decode_layout(self, step: OpenStep) -> Layout:
+        count = len(step.ends)
+        token_ids = self._rows.last_token.obj[step.batch.row_numbers]
         query_start, logit_rows = np.arange(count + 1, dtype=np.int32), np.arange(count, dtype=np.int64)
-        return self._layout(flight, token_ids, flight.starts.copy(), query_start, logit_rows)
+        return self._layout(step, token_ids, step.starts.copy(), query_start, logit_rows)
 
-    def _chunk_layout(self, flight: Flight, chunks: list[int], lengths: NDArray[np.int64]) -> tuple[Layout, Mask]:
-        batch, starts, ends = flight.batch, flight.starts, flight.ends
+    def _mixed_layout(self, step: OpenStep, irregular: list[int], lengths: Positions) -> tuple[Layout, Mask]:
+        batch, starts, ends = step.batch, step.starts, step.ends
         if len(ends) == 1:
             start, end = starts.item(), ends.item()
             is_ready = end == lengths.item()
@@ -118,43 +122,27 @@ class Scheduler:
             positions = _RAMP[start:end].copy() if end <= len(_RAMP) else np.arange(start, end, dtype=np.int64)
             query_start = np.array([0, end - start], np.int32)
             logit_rows = np.array([end - start - 1] * is_ready, np.int64)
-            return self._layout(flight, token_ids, positions, query_start, logit_rows), None if is_ready else [False]
+            return self._layout(step, token_ids, positions, query_start, logit_rows), None if is_ready else [False]
         counts, ready = ends - starts, ends == lengths
         bounds = np.zeros(len(counts) + 1, np.int64)
         counts.cumsum(out=bounds[1:])
         positions = np.arange(bounds[-1]) + (starts - bounds[:-1]).repeat(counts)
-        token_ids = self._planner.rows.lasts[batch.rows].repeat(counts)
-        for place in chunks:
-            tokens = as_numpy(batch.tokens[place])[starts.item(place) : ends.item(place)]
-            token_ids[bounds.item(place) : bounds.item(place + 1)] = tokens
-        layout = self._layout(flight, token_ids, positions, bounds.astype(np.int32), bounds[1:][ready] - 1)
+        token_ids = self._rows.last_token.obj[batch.row_numbers].repeat(counts)
+        for at in irregular:
+            tokens = as_numpy(batch.tokens[at])[starts.item(at) : ends.item(at)]
+            token_ids[bounds.item(at) : bounds.item(at + 1)] = tokens
+        layout = self._layout(step, token_ids, positions, bounds.astype(np.int32), bounds[1:][ready] - 1)
         return layout, None if len(layout.logit_rows) == len(counts) else ready.tolist()
 
     def _layout(
-        self,
-        flight: Flight,
-        token_ids: NDArray[np.int64],
-        positions: NDArray[np.int64],
-        query_start: NDArray[np.int32],
-        logit_rows: NDArray[np.int64],
+        self, step: OpenStep, tokens: Positions, positions: Positions, bounds: NDArray[np.int32], logit_rows: Positions
     ) -> Layout:
-        ends = flight.ends
-        tables = self._tables.snapshot(flight.batch, ends.item(ends.argmax()))
-        seq_lens, copies = ends.astype(np.int32), np.empty((0, 2), np.int64)
-        return Layout(
-            self._geometry.block_size,
-            self._geometry.windows,
-            token_ids,
-            positions,
-            query_start,
-            seq_lens,
-            logit_rows,
-            copies,
-            tables,
+        ends, groups = step.ends, self._groups
+        if len(ends):
+            tables = self._tables.snapshot(step.batch, ends.item(ends.argmax()))
+        else:
+            tables = np.empty((groups.count, 0, 0), np.int32)
+        size, seq_lens, copies = groups.block_size, ends.astype(np.int32), np.empty((0, 2), np.int64)
+        return self._layout_class(
+            size, self._windows, tokens, positions, bounds, seq_lens, logit_rows, copies, tables, groups.kinds
         )
-
-    def _empty_layout(self) -> Layout:
-        none = np.empty(0, np.int64)
-        query_start, tables = np.zeros(1, np.int32), np.empty((self._geometry.groups, 0, 0), np.int32)
-        size, windows = self._geometry.block_size, self._geometry.windows
-        return Layout(size, windows, none, none, query_start, none.astype(np.int32), none, none.reshape(0, 2), tables)

@@ -46,18 +46,18 @@ def find_shared_prefixes(
 ) -> SharedPrefixes:
     """Group the sequences that have one query token by their leading blocks, to save the most reads.
 
-    The arguments are a step's arrays: `[S, width]`, `[S + 1]` and `[S]`. Only whole blocks before a sequence's
+    The arguments are a step's arrays: `[S, width]`, `[S + 1]` and `[S]`. Only full blocks before a sequence's
     last token count. A sequence joins at most one group, so of nested prefixes the more profitable is taken.
     """
     table = np.zeros((len(seq_lens), 4), np.int32)
-    whole = (seq_lens - 1) // block_size
-    rows = np.flatnonzero((np.diff(query_start) == 1) & (whole > 0))
+    num_full = (seq_lens - 1) // block_size
+    rows = np.flatnonzero((np.diff(query_start) == 1) & (num_full > 0))
     if len(rows) < 2:
         return SharedPrefixes(table)
 
     # Any lexicographic order puts rows with a common prefix side by side, and that of bytes is the cheapest.
-    order = np.array(sorted(rows.tolist(), key=lambda row: block_tables[row, : whole[row]].tobytes()))
-    ordered, limit = block_tables[order], whole[order]
+    order = np.array(sorted(rows.tolist(), key=lambda row: block_tables[row, : num_full[row]].tobytes()))
+    ordered, limit = block_tables[order], num_full[order]
     differs = ordered[1:] != ordered[:-1]
     common = np.where(differs.any(axis=1), differs.argmax(axis=1), differs.shape[1])
     common = np.minimum(common, np.minimum(limit[1:], limit[:-1]))
@@ -74,9 +74,9 @@ def find_shared_prefixes(
 
 
 def _best_groups(common: list[int]) -> list[_Group]:
-    """The disjoint runs that save the most blocks, given how many each row has in common with the next.
+    """Choose the disjoint ranges of rows that save the most blocks, given how many each row shares with the next.
 
-    The runs nest as a tree. It is walked bottom-up, keeping either a run or the best choice within it.
+    The ranges nest as a tree. It is walked bottom-up, keeping either a range or the best choice within it.
     """
     chosen: list[_Group] = []
     stack = [[0, 0, 0, 0]]  # depth, first row, blocks saved within, where its choices start in `chosen`

@@ -1,227 +1,69 @@
-"""What the manager knows about each sequence.
+"""`SequenceState`: all that the manager knows about one sequence. Its methods are the ways in which that can change.
 
-    0                   computed         planned              length
+    0                   num_computed     num_planned          length
     |-- KV is written --|-- open steps --|------ pending ------|
 
-The numbers that every decode step touches live in `Rows`, one array each, so that a step over many sequences is a
-few vector operations.
+A plain request calls `admit` once; then `plan_to` and `advance` as it grows; and `retire` at its end.
 """
 
 from __future__ import annotations
 
-from array import array
-from bisect import bisect_right
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from operator import attrgetter
-from typing import Any, Literal
+from bisect import bisect_left
+from dataclasses import replace
 
-import numpy as np
-import xxhash
-from numpy.typing import NDArray
-
-from prefixkv.core.cache.geometry import Range
-from prefixkv.core.cache.run import Run
-from prefixkv.core.values.content import Content
-from prefixkv.core.values.hashing import root_hash
-from prefixkv.core.values.tokens import Ints, as_numpy
-
-NEVER = 2**62
-NO_ROOM = -1
-MAX_BATCHES = 16
-
-_FEW = 6  # Up to here a Python loop beats the fixed cost of numpy.
-_ONE = np.ones((), np.int64)  # numpy is slow to take a Python int.
-_ROW, _TOKENS = attrgetter("row"), attrgetter("tokens")
+from prefixkv.core.cache.groups import Range
+from prefixkv.core.cache.kinds import NEVER
+from prefixkv.core.cache.matching import PrefixMatch
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.table import HOLE, BlockTable
+from prefixkv.core.scheduling.holder import BlockHolder, Holders
+from prefixkv.core.scheduling.request import RequestInfo
+from prefixkv.core.values.arrays import Ints
+from prefixkv.core.values.content import Content, spans_within
 
 
-class Rows:
-    """Each field is there twice over the same memory: `x` for single items, `xs` for numpy.
+class SequenceState(BlockHolder):
+    __slots__ = ("__weakref__", "drafts", "hit_length", "is_closed", "is_victim", "row", "rows", "unknown_positions")
 
-    - `length`, `last`: mirror the sequence's token count and last token.
-    - `room`: how far it can decode in blocks that are its own to write. `NO_ROOM` makes `plan` look closely.
-    - `due`: the value of `computed` at which a commit has something to publish or release.
-    """
-
-    def __init__(self) -> None:
-        self.states: dict[int, SequenceState] = {}
-        self._spare: list[int] = []
-        self._batches: list[Batch] = []  # The latest first. Several, because pipeline stages take turns.
-        self._bind(np.zeros((6, 64), np.int64))
-
-    def add(self, state: SequenceState) -> int:
-        row = self._spare.pop() if self._spare else len(self.states)
-        if row == self._all.shape[1]:
-            self._bind(np.concatenate([self._all, np.zeros_like(self._all)], axis=1))
-        self.states[row] = state
-        self.planned[row] = self.computed[row] = 0
-        self.room[row], self.due[row] = NO_ROOM, NEVER
-        return row
-
-    def remove(self, row: int) -> None:
-        del self.states[row]
-        self._spare.append(row)
-
-    def find_unusual(self, batch: Batch, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[int]:
-        """The places of those that do not have just one token pending, with room for it. Their ends become starts."""
-        if len(starts) > _FEW:
-            places = ((ends != starts + _ONE) | (ends > self.rooms[batch.rows])).nonzero()[0]
-            ends[places] = starts[places]
-            unusual: list[int] = places.tolist()
-            return unusual
-        unusual = []
-        for place, state in enumerate(batch.states):
-            start = self.planned[state.row]
-            if not start + 1 == len(state.tokens) <= self.room[state.row]:
-                unusual.append(place)
-                ends[place] = start
-        return unusual
-
-    def append_to_each(self, batch: Batch, tokens: Ints) -> NDArray[np.int64]:
-        """Returns the lengths before."""
-        lengths: NDArray[np.int64] = self.lengths[batch.rows]
-        if len(tokens) > _FEW:
-            self.lengths[batch.rows] = lengths + _ONE
-            self.lasts[batch.rows] = as_numpy(tokens).astype(np.int64)
-            deque(map(array.append, batch.tokens, tokens), 0)  # A loop with no Python frames.
-        else:
-            for state, token in zip(batch.states, tokens):
-                state.tokens.append(token)
-                self.length[state.row], self.last[state.row] = len(state.tokens), token
-        return lengths
-
-    def mark_computed(self, batch: Batch, ends: NDArray[np.int64]) -> list[tuple[SequenceState, int]]:
-        """Returns those that are due, with their ends."""
-        self.computeds[batch.rows] = ends
-        if len(ends) <= _FEW:
-            return [(state, end) for state, end in zip(batch.states, ends.tolist()) if end >= self.due[state.row]]
-        places = (ends >= self.dues[batch.rows]).nonzero()[0]
-        return list(zip(map(batch.states.__getitem__, places.tolist()), ends[places].tolist()))
-
-    def tips(self) -> list[Run]:
-        return [state.tip for state in self.states.values() if state.tip is not None]
-
-    def known_batch(self, states: list[SequenceState]) -> Batch | None:
-        """A recent batch of just these states. None of them has been closed since."""
-        for at, batch in enumerate(self._batches):
-            if batch.states == states:
-                if at:
-                    self._batches.insert(0, self._batches.pop(at))
-                return batch
-        return None
-
-    def remember(self, batch: Batch) -> Batch:
-        self._batches.insert(0, batch)
-        if len(self._batches) > MAX_BATCHES:
-            self._batches.pop().is_current = False
-        return batch
-
-    def forget_batches_with(self, state: SequenceState) -> None:
-        for batch in self._batches[:]:
-            if state in batch.states:
-                batch.is_current = False
-                self._batches.remove(batch)
-
-    def _bind(self, fields: Any) -> None:
-        self._all = fields
-        self.lengths, self.lasts, self.planneds, self.computeds, self.rooms, self.dues = fields
-        self.length, self.last, self.planned, self.computed, self.room, self.due = (field.data for field in fields)
-
-
-@dataclass(slots=True)
-class Ticket:
-    """What belongs to a request, and outlives its preemptions."""
-
-    prompt_length: int
-    max_cached: int
-    num_cached: int | None = None  # Set by the first commit.
-    is_fork: bool = False
-    is_loader: bool = False
-    preempted: bool = False
-    # How often it has preempted others to be let in, and its length at the first of those times.
-    num_forced_entries: int = 0
-    forced_entry_length: int = 0
-    note: Any = None
-
-
-@dataclass(slots=True)
-class Fetch:
-    """How far a sequence has come with a try at the tiers."""
-
-    stage: Literal["looking", "found", "loading", "done"]
-    tries: int
-    expected: int  # The hit that the pool had at the lookup, and then after the load.
-    found: Any = None  # The table entries that the tiers have.
-
-
-class SequenceState(Content):
-    __slots__ = (
-        "admitted", "closed", "drafts", "fetch", "hit", "is_victim", "row", "rows", "shares", "slid", "store", "table",
-        "ticket", "tier_keys", "tip", "unknown",
-    )  # fmt: skip
-
-    def __init__(self, rows: Rows, content: Content, ticket: Ticket, store: bool) -> None:
-        self.scope = content.scope
-        self.tokens = content.tokens[:]
-        self.spans = content.spans
-        self.offset = 0
-        self.ticket = ticket
-        self.store = store  # Whether it publishes.
-        self.closed = False
-        self.admitted = False  # Whether it has been matched and holds blocks.
+    def __init__(self, holders: Holders, content: Content, request: RequestInfo, publishes: bool) -> None:
+        BlockHolder.__init__(self, holders, content, request, publishes)
+        self.is_closed = False
         self.is_victim = False  # Whether it was `plan`, and not the host, that last preempted it.
-        self.hit = 0
-        self.table: Ints = array("i")
-        self.tip: Run | None = None  # The run that it has pinned, at the end of its published columns.
-        self.slid = 0  # The position for which its window blocks were last released.
-        self.shares = False  # Whether others may hold its unpublished blocks.
+        self.hit_length = 0  # The tokens that it reused when it was admitted.
         self.drafts: list[Range] = []  # Each with the token before it.
-        self.unknown: list[int] = []  # The positions of tokens that are not resolved.
-        self.fetch: Fetch | None = None
-        self.tier_keys: list[bytes] = []
-        self.rows = rows
-        self.row = rows.add(self)
-        self.tokens_changed()
-
-    def copy(self, ticket: Ticket) -> SequenceState:
-        """The same tokens, holding nothing."""
-        twin = SequenceState(self.rows, self, ticket, self.store)
-        twin.drafts, twin.unknown = self.drafts[:], self.unknown[:]
-        return twin
-
-    def tokens_changed(self) -> None:
-        self.rows.length[self.row] = len(self.tokens)
-        self.rows.last[self.row] = self.tokens[-1]
+        self.unknown_positions: list[int] = []
+        self.rows = rows = holders.rows
+        self.row = row = rows.add()
+        rows.length[row], rows.last_token[row] = len(self.tokens), self.tokens[-1]
+        rows.num_planned[row] = rows.num_computed[row] = 0
+        rows.writable_end[row], rows.next_update_position[row] = -1, NEVER
 
     @property
-    def planned(self) -> int:
-        planned: int = self.rows.planned[self.row]
-        return planned
+    def num_known(self) -> int:
+        return self.unknown_positions[0] if self.unknown_positions else len(self.tokens)
 
     @property
-    def computed(self) -> int:
-        computed: int = self.rows.computed[self.row]
-        return computed
-
-    def rewind(self, planned: int, computed: int) -> None:
-        rows, row = self.rows, self.row
-        rows.planned[row], rows.computed[row], rows.room[row] = planned, computed, NO_ROOM
+    def num_planned(self) -> int:
+        num_planned: int = self.rows.num_planned[self.row]
+        return num_planned
 
     @property
-    def final(self) -> int:
-        """How many tokens, from the start, have known ids."""
-        return self.unknown[0] if self.unknown else len(self.tokens)
+    def num_computed(self) -> int:
+        num_computed: int = self.rows.num_computed[self.row]
+        return num_computed
 
     @property
-    def hit_limit(self) -> int:
-        """The longest hit that skips no row whose logits are needed: the last known token's, or the drafts'."""
-        limit = min(self.final - 1, self.ticket.max_cached)
+    def num_blocks(self) -> int:
+        return len(self.table.ids) - self.table.groups.count_passed(self.released_position)
+
+    @property
+    def max_hit_length(self) -> int:
+        """The longest hit that skips no token whose logits are needed: the last known one, or those before drafts."""
+        limit = min(self.num_known - 1, self.request.max_cached)
         return min(limit, self.drafts[0][0]) if self.drafts else limit
 
-    def whole_ranges(self) -> list[Range]:
-        """The sorted, disjoint ranges inside which no chunk may end."""
+    def unsplittable_ranges(self) -> list[Range]:
+        """List the sorted, disjoint ranges inside which no step may end: atomic spans and drafts."""
         if not self.spans and not self.drafts:
             return []
         merged: list[Range] = []
@@ -232,51 +74,202 @@ class SequenceState(Content):
                 merged.append((start, end))
         return merged
 
-    # The rest is what an eviction policy sees: `ServedRequest`.
+    # Planning
 
-    @property
-    def prompt_length(self) -> int:
-        return self.ticket.prompt_length
+    def admit(self, match: PrefixMatch) -> None:
+        """Hold the blocks of `match` in place of any that it has, and go on from its end."""
+        holders, length = self.holders, match.num_tokens
+        if length:
+            holders.tree.allocator.hold(match.table.blocks())
+        last_node = self._lock_match(match) if holders.use_cache else None
+        if self.is_admitted:
+            self._release_all()
+        else:
+            self.is_admitted, self.hit_length = True, length
+            if holders.queue.waiters:
+                holders.queue.discard(self)
+        self.table.extend(match.table.ids)
+        self.last_node, self.released_position = last_node, length
+        self._set_progress(length, length)
 
-    @property
-    def length(self) -> int:
-        return len(self.tokens)
+    def plan_to(self, end: int, writable_end: int) -> None:
+        """A step will compute its tokens up to position `end`, in blocks that reach to `writable_end`."""
+        self.rows.num_planned[self.row] = end
+        self.rows.writable_end[self.row] = writable_end if end == len(self.tokens) else -1
 
-    @property
-    def note(self) -> Any:
-        return self.ticket.note
+    def decode_into_new_column(self, writable_end: int) -> None:
+        self.rows.writable_end[self.row] = writable_end
 
-    @note.setter
-    def note(self, note: Any) -> None:
-        self.ticket.note = note
+    # Ending a step
 
-    @property
-    def num_cached(self) -> int:
-        return self.ticket.num_cached or 0
+    def advance(self) -> None:
+        """Publish the full columns that are computed and known, and release the blocks that are passed."""
+        num_computed, node, groups = self.rows.num_computed[self.row], self.last_node, self.table.groups
+        if self.publishes and node is not None:
+            end = min(num_computed, self.unknown_positions[0]) if self.unknown_positions else num_computed
+            if end // groups.block_size > node.end_column:
+                self._publish(node, end // groups.block_size)
+        if self.drafts:
+            self.drafts = [draft for draft in self.drafts if draft[1] > num_computed]
+        if groups.local and num_computed > self.released_position:
+            self._release_passed(num_computed)
+        self._schedule_update()
 
-    def hashes(self, ends: Sequence[int], start: int = 0, parent: int | None = None) -> list[int]:
-        seed = root_hash("", self.scope) if parent is None else parent
-        pieces = pairwise([start, *ends[: bisect_right(ends, self.final)]])
-        if self.spans:
-            return [seed := xxhash.xxh3_64_intdigest(self.key(first, last), seed) for first, last in pieces]
-        with memoryview(self.tokens) as view:
-            return [seed := xxhash.xxh3_64_intdigest(view[first:last], seed) for first, last in pieces]
+    def advance_to(self, num_computed: int) -> None:
+        self.rows.num_computed[self.row] = num_computed
+        self.advance()
 
+    def count_admission(self, length: int) -> None:
+        """The step that admitted it, when it had `length` tokens, has committed."""
+        request, counters = self.request, self.holders.counters
+        if request.num_cached is None:
+            request.num_cached = min(self.hit_length, request.prompt_length)
+            if not request.is_fork:
+                counters.requests += 1
+                counters.prompt_tokens += request.prompt_length
+                counters.cached_tokens += request.num_cached
+                if self.publishes:
+                    self.holders.tree.policy.admit(self)
+        elif request.was_preempted:
+            counters.resumed_tokens += length
+            counters.resumed_cached_tokens += self.hit_length
 
-class Batch:
-    """A list of sequences with what vector operations over it need. Reused while the list stays the same."""
+    def swap_column(self, column: int, blocks: BlockTable) -> BlockTable:
+        """Put `blocks` in that column, if it still has it, and return the blocks that it no longer holds."""
+        return self.table.replace(column, blocks) if column < self.table.num_columns else blocks
 
-    __slots__ = ("_places", "is_current", "rows", "states", "tokens")
+    def rewind(self, position: int) -> Ints:
+        """Make the tokens from `position` on pending again. The caller releases the blocks that this returns."""
+        num_planned = min(position, self.num_planned)
+        beyond = self._truncate_table(num_planned)
+        self._set_progress(num_planned, min(position, self.num_computed))
+        return beyond
 
-    def __init__(self, states: list[SequenceState]) -> None:
-        self.states = states
-        self.rows = np.array(list(map(_ROW, states)), np.intp)
-        self.tokens = list(map(_TOKENS, states))
-        self.is_current = True  # False once it is no longer remembered, or one of its sequences has ended.
-        self._places: dict[SequenceState, int] | None = None
+    def release(self) -> None:
+        """Hold nothing, as before it was admitted. It must be in no open step."""
+        if self.is_admitted:
+            if self.holders.tree.partial_hits and self.publishes and self.last_node is not None:
+                self._publish_partial_node(self.last_node)
+            self._release_all()
+            self.is_admitted, self.hit_length = False, 0
+            self.rows.num_planned[self.row] = self.rows.num_computed[self.row] = 0
+            self.rows.writable_end[self.row] = -1
 
-    @property
-    def places(self) -> dict[SequenceState, int]:
-        if self._places is None:
-            self._places = dict(zip(self.states, range(len(self.states))))
-        return self._places
+    # The host's edits
+
+    def append(self, tokens: Ints, draft: bool = False, unknown: bool = False) -> None:
+        start = len(self.tokens)
+        self.tokens += tokens
+        self._tokens_changed()
+        if unknown:
+            self.unknown_positions += range(start, len(self.tokens))
+        if draft and tokens:
+            self.drafts.append((start - 1, len(self.tokens)))
+            self.rows.writable_end[self.row], self.rows.next_update_position[self.row] = -1, 0
+
+    def resolve(self, tokens: Ints) -> None:
+        for position, token in zip(self.unknown_positions, tokens):
+            self.tokens[position] = token
+        del self.unknown_positions[: len(tokens)]
+        self._tokens_changed()
+        if self.is_admitted and self.num_computed >= self.rows.next_update_position[self.row]:
+            self.advance()
+
+    def truncate(self, length: int) -> None:
+        del self.tokens[length:], self.unknown_positions[bisect_left(self.unknown_positions, length) :]
+        self._tokens_changed()
+        self.drafts = [(start, min(end, length)) for start, end in self.drafts if start + 1 < length]
+        del self.tier_keys[length // self.table.groups.block_size :]
+        self.request.prompt_length = min(self.request.prompt_length, length)
+        self.spans = spans_within(self.spans, 0, length)
+        if self.spans and (last := self.spans[-1]).end > length:
+            # Its KV was computed for the longer span, so no other request can be said to have the same.
+            self.spans = (*self.spans[:-1], last.cut(length))
+            self.tier_keys.clear()
+            self.detach()
+        self._release_after_open_steps(self.rewind(length))
+
+    def has_released_for(self, query: int) -> bool:
+        """Whether it has released a block that the query at this position reads."""
+        count_passed = self.table.groups.count_passed
+        return query < self.released_position and count_passed(query) < count_passed(self.released_position)
+
+    def fork(self) -> SequenceState:
+        """Return a new sequence with the same tokens, which holds the same blocks."""
+        request = replace(self.request, is_fork=True, was_preempted=False, num_forced_entries=0)
+        child, tree = self._copy_tokens(request, self.is_victim), self.holders.tree
+        if self.is_admitted:
+            child.is_admitted, child.hit_length, child.released_position = True, self.hit_length, self.released_position
+            child.table.extend(self.table.ids)
+            tree.allocator.hold(child.table.blocks())
+            child.last_node = self.last_node and tree.lock(self.last_node, self.last_node.end_column)
+            child._set_progress(self.num_planned, self.num_computed)
+            child.shares_blocks = self.shares_blocks = True
+            self.rows.writable_end[self.row] = -1
+        return child
+
+    def successor(self, is_victim: bool) -> SequenceState:
+        """Return the state in which its request goes on after a preemption: the same tokens, holding nothing."""
+        self.request.was_preempted = True
+        # The cap is there to get logits for these tokens, and the host has had them.
+        self.request.max_cached = max(self.request.max_cached, self.num_computed)
+        return self._copy_tokens(self.request, is_victim)
+
+    def close(self) -> None:
+        """Take no more calls. It keeps its blocks until `retire`."""
+        self.is_closed = True
+        if not self.is_admitted:
+            self.holders.queue.discard(self)
+
+    def retire(self) -> None:
+        self.release()
+        self.rows.remove(self.row)
+        del self.holders.all[self]
+
+    def _copy_tokens(self, request: RequestInfo, is_victim: bool) -> SequenceState:
+        copy = SequenceState(self.holders, self, request, self.publishes)
+        copy.drafts, copy.unknown_positions, copy.is_victim = self.drafts[:], self.unknown_positions[:], is_victim
+        return copy
+
+    def _tokens_changed(self) -> None:
+        self.rows.length[self.row], self.rows.last_token[self.row] = len(self.tokens), self.tokens[-1]
+        if not self.is_admitted:
+            self.holders.queue.discard(self)
+
+    def _set_progress(self, num_planned: int, num_computed: int) -> None:
+        rows, row = self.rows, self.row
+        rows.num_planned[row], rows.num_computed[row], rows.writable_end[row] = num_planned, num_computed, -1
+        self._schedule_update()
+
+    def _schedule_update(self) -> None:
+        groups, node = self.table.groups, self.last_node
+        position = (node.end_column + 1) * groups.block_size if self.publishes and node is not None else NEVER
+        if groups.local:
+            position = min(position, groups.next_release_position(self.released_position))
+        self.rows.next_update_position[self.row] = 0 if self.drafts else position
+
+    def _lock_match(self, match: PrefixMatch) -> Node:
+        tree, num_equal = self.holders.tree, match.num_equal_columns
+        node, column = match.node or tree.root(self.scope), match.num_tokens // tree.groups.block_size
+        if tree.groups.local and num_equal and (num_equal < node.end_column or node.children):
+            # Requests branch off here. Even if the blocks to resume from are gone, keep them once they are computed.
+            branch = tree.lock(node, num_equal)
+            branch.is_resume_point = True
+            last = tree.lock(branch, column)
+            tree.unlock(branch, self)
+        else:
+            last = tree.lock(node, column)
+        if last.start_column:
+            tree.compact(last, 0)
+        return last
+
+    def _publish_partial_node(self, node: Node) -> None:
+        """Publish the unfilled last column, which it will not write again."""
+        tree, size = self.holders.tree, self.table.groups.block_size
+        start, end = node.end_column * size, min(self.num_computed, self.num_known)
+        table = self.table.columns(node.end_column, node.end_column + 1)
+        if start < end < start + size and all(block != HOLE and tree.allocator.may_write(block) for block in table.ids):
+            siblings = tree.nearest_children(node, self.key(start, end))
+            if all(sibling.agrees_until(self, end) < end for sibling in siblings):
+                self._drop_covered_partial_nodes(node, end)
+                self.last_node = tree.insert(node, self, end, table)

@@ -7,8 +7,8 @@ from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
+from prefixkv.core.values.arrays import Ints, as_numpy
 from prefixkv.core.values.digest import digest, encode_scalar
-from prefixkv.core.values.tokens import Ints, as_numpy
 
 _NO_TOKEN = b"\xff\xff\xff\xff"  # Opens a span's key, so that it cannot be mistaken for the tokens around it.
 
@@ -24,6 +24,10 @@ class Scope(NamedTuple):
     @classmethod
     def of(cls, adapter: str | int | None, version: str | bytes | int | None, salt: str | bytes | None) -> Scope:
         return cls(encode_scalar(adapter) + encode_scalar(version) + encode_scalar(salt), adapter, version, salt)
+
+    def dependencies(self) -> list[tuple[str, str | bytes | int | None]]:
+        """List what `invalidate` can name it by."""
+        return [(field, name) for field, name in (("adapter", self.adapter), ("salt", self.salt)) if name is not None]
 
 
 class Span(NamedTuple):
@@ -42,7 +46,7 @@ class Span(NamedTuple):
         return cls(start, end, media, atomic, _NO_TOKEN + digest(start, end, media, inside))
 
     def cut(self, end: int) -> Span:
-        """What a truncation leaves. It differs from this span, and from a shorter one with the same digest."""
+        """Return what a truncation leaves. It differs from this span, and from a shorter one with the same digest."""
         return self._replace(end=end, key=_NO_TOKEN + digest(self.key, end))
 
 
@@ -51,7 +55,7 @@ _START, _END = attrgetter("start"), attrgetter("end")
 
 
 def spans_within(spans: Spans, start: int, end: int) -> Spans:
-    """Those of the sorted `spans` that overlap [start, end)."""
+    """Return those of the sorted `spans` that overlap [start, end)."""
     return spans and spans[bisect_right(spans, start, key=_END) : bisect_left(spans, end, key=_START)]
 
 
@@ -67,7 +71,7 @@ class Content:
         self.offset = offset
 
     def key(self, start: int, end: int) -> bytes:
-        """Positions [start, end) spelled out. At the same `start`, equal keys mean equal content.
+        """Spell out the positions [start, end) as bytes. At the same `start`, equal keys mean equal content.
 
         Each span stands before its first token, so that sorted keys are sorted by where their content differs.
         """
@@ -87,19 +91,19 @@ class Content:
     def has_media(self, media: str | bytes | None) -> bool:
         return any(span.digest == media for span in self.spans)
 
-    def agrees_until(self, whole: Content, limit: int) -> int:
-        """The first position, at most `limit`, where tokens or media differ from `whole`, which starts at 0."""
-        end = self.tokens_agree_until(whole, limit)
-        if self.spans or whole.spans:
+    def agrees_until(self, other: Content, limit: int) -> int:
+        """Find the first position, at most `limit`, where tokens or media differ from `other`, which starts at 0."""
+        end = self.tokens_agree_until(other, limit)
+        if self.spans or other.spans:
             start = self.offset
-            for pair in zip_longest(spans_within(self.spans, start, end), spans_within(whole.spans, start, end)):
+            for pair in zip_longest(spans_within(self.spans, start, end), spans_within(other.spans, start, end)):
                 if pair[0] != pair[1]:
                     return max(start, min(span.start for span in pair if span is not None))
         return end
 
-    def tokens_agree_until(self, whole: Content, limit: int) -> int:
+    def tokens_agree_until(self, other: Content, limit: int) -> int:
         start, mine = self.offset, self.tokens
-        theirs = whole.tokens[start : min(limit, start + len(mine))]
+        theirs = other.tokens[start : min(limit, start + len(mine))]
         if len(theirs) < len(mine):
             mine = mine[: len(theirs)]
         if mine == theirs:

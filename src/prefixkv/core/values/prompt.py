@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, check_type, describe
+from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import Content, Scope, Span, Spans
-from prefixkv.core.values.tokens import MAX_TOKENS, Ints, TokensLike, read_tokens
+from prefixkv.core.values.tokens import MAX_TOKENS, TokensLike, read_tokens
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 _PLAIN = Scope.of(None, None, None)

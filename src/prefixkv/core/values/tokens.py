@@ -1,8 +1,4 @@
-"""Turns the containers that hosts keep token ids in into one checked form, `array("I")`.
-
-Tokens are unsigned because CPython fills and appends to unsigned arrays several times faster. Tables of blocks, which
-have negative holes, are `array("i")`. Both fit int32.
-"""
+"""Turns the containers that hosts keep token ids in into one checked form, `array("I")`."""
 
 from __future__ import annotations
 
@@ -15,37 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import MAX_INT32, check_int, describe
+from prefixkv.core.values.arrays import Ints, as_ints, pack_unsigned
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 MAX_TOKENS = 2**24
 
-Ints: TypeAlias = "array[int]"
 TokensLike: TypeAlias = Any
 """A list, tuple, range, `array`, 1-D numpy array or CPU tensor of ints."""
-
-_FEW = 24  # Up to here a Python loop beats the fixed cost of numpy.
-
-
-def as_numpy(ints: Ints) -> NDArray[np.int32]:
-    """A view, which stops `ints` from being resized while it lives."""
-    return np.frombuffer(ints, np.int32)
-
-
-def as_ints(values: NDArray[Any], typecode: str = "i") -> Ints:
-    """A copy of 1-D `values`, which fit in int32."""
-    ints: Ints = array(typecode)
-    if len(values):
-        ints.frombytes(np.ascontiguousarray(values, np.int32).data.cast("B"))
-    return ints
 
 
 def read_tokens(tokens: TokensLike) -> Ints:
     """Check and copy token ids, of which there may be none."""
-    if isinstance(tokens, (list, tuple)):
-        return _read_list(tokens)
-    if isinstance(tokens, range):
-        check_length(-((tokens.start - tokens.stop) // tokens.step))  # `len` overflows on the longest.
-        return _read_list(tokens)
+    if isinstance(tokens, (list, tuple, range)):
+        # `len` overflows on the longest ranges.
+        check_length(-((tokens.start - tokens.stop) // tokens.step) if isinstance(tokens, range) else len(tokens))
+        return pack_unsigned(tokens) or _read_each(tokens)
     if isinstance(tokens, np.ndarray):
         return _read_array(tokens)
     if isinstance(tokens, (str, bytes, bytearray)):
@@ -64,9 +44,9 @@ def read_tokens(tokens: TokensLike) -> Ints:
 
 
 def read_one_or_more(tokens: TokensLike) -> Ints:
-    """As `read_tokens`, and a bare id counts as one token."""
-    if type(tokens) is list:
-        return _read_list(tokens)
+    """Do as `read_tokens` does, and count a bare id as one token."""
+    if type(tokens) is list and len(tokens) <= MAX_TOKENS:
+        return pack_unsigned(tokens) or _read_each(tokens)
     if isinstance(tokens, (int, float)) or getattr(tokens, "ndim", None) == 0:
         return array("I", (check_int("a token id", tokens, 0),))
     return read_tokens(tokens)
@@ -75,29 +55,6 @@ def read_one_or_more(tokens: TokensLike) -> Ints:
 def check_length(length: int) -> None:
     if length > MAX_TOKENS:
         raise InvalidValueError(f"{length} tokens are more than the limit of {MAX_TOKENS} for one sequence")
-
-
-def _read_list(tokens: list[Any] | tuple[Any, ...] | range) -> Ints:
-    if len(tokens) <= _FEW:
-        for token in tokens:
-            if type(token) is not int or not 0 <= token <= MAX_INT32:
-                return _read_each(tokens)
-        return array("I", tokens)
-    check_length(len(tokens))
-    ints = array("I")
-    try:
-        ints.fromlist(tokens if type(tokens) is list else list(tokens))
-    except (TypeError, OverflowError):
-        return _read_each(tokens)
-    values = as_numpy(ints)
-    lowest = values.item(values.argmin())  # Negative if one is too large.
-    if lowest < 0:
-        return _read_each(tokens)
-    if lowest < 2:  # `fromlist` takes bools and tensors of them, which can only be among the zeros and ones.
-        kinds = set(map(type, map(tokens.__getitem__, (values < 2).nonzero()[0].tolist())))
-        if not all(kind is int or issubclass(kind, np.integer) for kind in kinds):
-            return _read_each(tokens)
-    return ints
 
 
 def _read_each(tokens: Any) -> Ints:

@@ -1,1 +1,1 @@
-"""The adaptive policy, which learns what kinds of run come back. `policy` is the place to start."""
+"""The adaptive policy, which learns what categories of run come back. `policy` is the place to start."""

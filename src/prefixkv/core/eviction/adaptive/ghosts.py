@@ -1,4 +1,4 @@
-"""Remembers, by hashes alone, far more prefixes than the cache holds, and says what kind of run each is.
+"""Remembers, by hashes alone, far more prefixes than the cache holds, and says what category of run each is.
 
 A prefix is hashed at fixed positions, the *marks*, whatever the block size. A ghost is a stretch of marks, listed
 under its first hash. Hashes only rank runs here, so a collision cannot cause a wrong hit.
@@ -12,8 +12,8 @@ from collections import OrderedDict
 from math import sqrt
 
 from prefixkv.core.cache.policy import CachedRun
+from prefixkv.core.eviction.adaptive.categories import LEFT_BEHIND, SHARED, shared_category, unshared_category
 from prefixkv.core.eviction.adaptive.hazards import Hazards
-from prefixkv.core.eviction.adaptive.kinds import LEFT_BEHIND, SHARED, shared_kind, unshared_kind
 from prefixkv.core.values.tokens import MAX_TOKENS
 
 
@@ -36,17 +36,29 @@ _REWRITTEN = 512  # Chat templates often rewrite the end of the last turn: up to
 class Ghost:
     """Marks [start, end) of some prefix."""
 
-    __slots__ = ("end", "hashes", "is_recent", "kind", "length", "resume", "run", "since", "slot", "start", "uses")
+    __slots__ = (
+        "category",
+        "end",
+        "hashes",
+        "is_recent",
+        "length",
+        "resume",
+        "run",
+        "since",
+        "start",
+        "uses",
+        "wait_id",
+    )
 
     def __init__(self, hashes: array[int], start: int) -> None:
         self.hashes = hashes
         self.start = start
         self.end = start + len(hashes)
-        self.kind = 0
+        self.category = 0
         self.uses = 1  # Requests that have had it.
         self.resume = 0  # A match to this mark is a next turn; a shorter one is a branch.
         self.length = 0  # Of the last sequence that ended in it, in tokens.
-        self.slot: int | None = None  # Its wait, if it is not in use.
+        self.wait_id: int | None = None  # Its wait, if it is not in use.
         self.since = 0  # When that began.
         self.is_recent = False  # Whether LRU would have it in the cache.
         self.run: CachedRun | None = None  # The cached run at its end, if the policy has one.
@@ -77,7 +89,7 @@ class Ghosts:
             if ghost.is_recent and lru_hit == ghost.start:
                 lru_hit = at
             following = self._by_hash.get(hashes[at]) if at < len(hashes) else None
-            if ghost.kind < SHARED and at >= ghost.resume and following is None:
+            if ghost.category < SHARED and at >= ghost.resume and following is None:
                 left = ghost.run
                 path.append(self._continue(ghost, at, hashes, length, now))
                 return path, MARKS[lru_hit], left
@@ -93,10 +105,10 @@ class Ghosts:
         known = min(ghost.length, MARKS[at + 1])
         upper = self._take_front(ghost, at, now)
         if upper is not ghost:
-            ghost.kind, ghost.run = LEFT_BEHIND, None
-            if ghost.slot is not None:
-                self._hazards.end(ghost.slot, now, 0)
-                ghost.slot = self._hazards.begin(LEFT_BEHIND, ghost.since, _weight(ghost), now)
+            ghost.category, ghost.run = LEFT_BEHIND, None
+            if ghost.wait_id is not None:
+                self._hazards.end(ghost.wait_id, now, 0)
+                ghost.wait_id = self._hazards.begin(LEFT_BEHIND, ghost.since, _weight(ghost), now)
         upper.hashes += hashes[at:]
         upper.end = len(hashes)
         self._classify(upper, known, length)
@@ -105,25 +117,25 @@ class Ghosts:
 
     def _share(self, ghost: Ghost, at: int, now: int) -> Ghost:
         upper = self._take_front(ghost, at, now)
-        upper.kind = shared_kind(upper.uses)
+        upper.category = shared_category(upper.uses)
         self._touch(upper)
         return upper
 
     def _classify(self, ghost: Ghost, known: int, length: int) -> None:
-        ghost.kind, ghost.length = unshared_kind(ghost.uses - 1, length - known), length
+        ghost.category, ghost.length = unshared_category(ghost.uses - 1, length - known), length
         ghost.resume = min(bisect_left(MARKS, max(length - _REWRITTEN, known + 1)), ghost.end)
 
     def _take_front(self, ghost: Ghost, at: int, now: int) -> Ghost:
         """Count a hit on `ghost` up to mark `at`, and return a ghost for that part. The rest stays as it was."""
         if at == ghost.end:
-            if ghost.slot is not None:
-                self._hazards.end(ghost.slot, now, 1)
-            ghost.slot = ghost.run = None
+            if ghost.wait_id is not None:
+                self._hazards.end(ghost.wait_id, now, 1)
+            ghost.wait_id = ghost.run = None
             ghost.uses += 1
             return ghost
         start, tokens = ghost.start, MARKS[ghost.end] - MARKS[at]
-        if ghost.slot is not None:
-            self._hazards.hit_part(ghost.slot, now, 1 - tokens / (MARKS[ghost.end] - MARKS[start]))
+        if ghost.wait_id is not None:
+            self._hazards.hit_part(ghost.wait_id, now, 1 - tokens / (MARKS[ghost.end] - MARKS[start]))
         front = ghost.hashes[: at - start]
         ghost.hashes, ghost.start = ghost.hashes[at - start :], at
         self._by_hash[ghost.hashes[0]] = ghost
@@ -152,9 +164,9 @@ class Ghosts:
         """A sequence has let go of these, so their waits begin."""
         for ghost in reversed(path):
             if ghost.hashes:
-                if ghost.slot is not None:
-                    self._hazards.end(ghost.slot, now, 0)
-                ghost.slot, ghost.since = self._hazards.begin(ghost.kind, now, _weight(ghost), now), now
+                if ghost.wait_id is not None:
+                    self._hazards.end(ghost.wait_id, now, 0)
+                ghost.wait_id, ghost.since = self._hazards.begin(ghost.category, now, _weight(ghost), now), now
                 self._touch(ghost)
 
     def _touch(self, ghost: Ghost) -> None:
@@ -181,9 +193,9 @@ class Ghosts:
             self._older_tokens -= tokens
             if self._by_hash.get(ghost.hashes[0]) is ghost:
                 del self._by_hash[ghost.hashes[0]]
-            if ghost.slot is not None:
-                self._hazards.end(ghost.slot, now, 0)
-            ghost.hashes, ghost.slot, ghost.run = array("Q"), None, None
+            if ghost.wait_id is not None:
+                self._hazards.end(ghost.wait_id, now, 0)
+            ghost.hashes, ghost.wait_id, ghost.run = array("Q"), None, None
 
 
 def _weight(ghost: Ghost) -> float:

@@ -1,4 +1,4 @@
-"""Learns how likely each kind of run is to be hit at each age, and from that what it is worth to keep.
+"""Learns how likely each category of run is to be hit at each age, and from that what it is worth to keep.
 
 A *wait* lasts from a run's release to its next hit. One that is still going counts as "not yet", not as "never".
 Time is counted in requests.
@@ -24,84 +24,84 @@ _HALF_LIFE = 2048
 _SPANS = (1, 2, 3, 4, 6, 8, 10, 13, 16, 20)  # The horizons that are tried, in buckets, besides "for ever".
 
 
-class Grouping(NamedTuple):
-    """Kinds that lend each other data, and how many hits it takes for that to outweigh coarser groupings."""
+class Partition(NamedTuple):
+    """Categories that lend each other data, and how many hits it takes for that to outweigh coarser partitions."""
 
-    groups: list[int]  # For each kind.
-    level_doubt: float  # For how often the group is hit,
+    sets: list[int]  # For each category.
+    level_doubt: float  # For how often the set is hit,
     shape_doubt: float  # and for when.
 
 
 class Hazards:
     """Sums use `bincount`, never BLAS, whose rounding depends on the CPU: ranks must agree."""
 
-    def __init__(self, groupings: list[Grouping]) -> None:
-        self._shape = (len(groupings[0].groups), len(AGES))
-        self._groupings = [
-            (np.add.outer(np.array(groups) * len(AGES), np.arange(len(AGES))).ravel(), level_doubt, shape_doubt)
-            for groups, level_doubt, shape_doubt in groupings
+    def __init__(self, partitions: list[Partition]) -> None:
+        self._shape = (len(partitions[0].sets), len(AGES))
+        self._partitions = [
+            (np.add.outer(np.array(sets) * len(AGES), np.arange(len(AGES))).ravel(), level_doubt, shape_doubt)
+            for sets, level_doubt, shape_doubt in partitions
         ]
-        # Waits in progress, by slot; a free slot weighs nothing.
-        self._kinds, self._starts, self._weights = array("q"), array("d"), array("d")
+        # Waits in progress, by id; a free id weighs nothing.
+        self._categories, self._starts, self._weights = array("q"), array("d"), array("d")
         self._free: list[int] = []
-        self._ended = array("d")  # Since the last fit: kind, age, weight, and the weight that was hit.
+        self._ended = array("d")  # Since the last fit: category, age, weight, and the weight that was hit.
         self._counted: Floats = np.zeros(self._shape)  # The time of the waits in progress that `_waited` has already.
         self._waited = np.zeros(self._shape)
         self._hits = np.zeros(self._shape)
         self._fitted_at = 0
 
     @property
-    def num_slots(self) -> int:
-        return len(self._kinds)
+    def num_waits(self) -> int:
+        return len(self._categories)
 
-    def begin(self, kind: int, start: int, weight: float, now: int) -> int:
-        """Start a wait, and return its slot. If `start` is in the past, only its time from `now` on counts."""
+    def begin(self, category: int, start: int, weight: float, now: int) -> int:
+        """Start a wait, and return its id. If `start` is in the past, only its time from `now` on counts."""
         if start < now:
-            self._ended.extend((kind, now - start, -weight, 0))
+            self._ended.extend((category, now - start, -weight, 0))
         if not self._free:
-            self._kinds.append(kind)
+            self._categories.append(category)
             self._starts.append(start)
             self._weights.append(weight)
-            return len(self._kinds) - 1
-        slot = self._free.pop()
-        self._kinds[slot], self._starts[slot], self._weights[slot] = kind, start, weight
-        return slot
+            return len(self._categories) - 1
+        wait_id = self._free.pop()
+        self._categories[wait_id], self._starts[wait_id], self._weights[wait_id] = category, start, weight
+        return wait_id
 
-    def end(self, slot: int, now: int, share_hit: float) -> None:
-        weight = self._weights[slot]
-        self._ended.extend((self._kinds[slot], now - self._starts[slot], weight, weight * share_hit))
-        self._weights[slot] = 0
-        self._free.append(slot)
+    def end(self, wait_id: int, now: int, share_hit: float) -> None:
+        weight = self._weights[wait_id]
+        self._ended.extend((self._categories[wait_id], now - self._starts[wait_id], weight, weight * share_hit))
+        self._weights[wait_id] = 0
+        self._free.append(wait_id)
 
-    def hit_part(self, slot: int, now: int, share: float) -> None:
+    def hit_part(self, wait_id: int, now: int, share: float) -> None:
         """End the wait of a share of the run. The rest waits on."""
-        weight = self._weights[slot] * share
-        self._ended.extend((self._kinds[slot], now - self._starts[slot], weight, weight))
-        self._weights[slot] -= weight
+        weight = self._weights[wait_id] * share
+        self._ended.extend((self._categories[wait_id], now - self._starts[wait_id], weight, weight))
+        self._weights[wait_id] -= weight
 
     def forget(self, keep: float) -> None:
         self._waited *= keep
         self._hits *= keep
 
     def fit(self, now: int) -> Floats:
-        """`[kind, age bucket]`: the hits to expect for each unit of time that a run is kept from then on."""
+        """`[category, age bucket]`: the hits to expect for each unit of time that a run is kept from then on."""
         self.forget(0.5 ** ((now - self._fitted_at) / _HALF_LIFE))
         self._fitted_at = now
         weights = np.array(self._weights)
-        _, in_progress = self._time_spent(np.array(self._kinds), now - np.array(self._starts), weights)
-        kinds, ages, ended_weights, hit_weights = np.array(self._ended).reshape(-1, 4).T
+        _, in_progress = self._time_spent(np.array(self._categories), now - np.array(self._starts), weights)
+        categories, ages, ended_weights, hit_weights = np.array(self._ended).reshape(-1, 4).T
         del self._ended[:]
-        cells, ended = self._time_spent(kinds.astype(np.intp), ages, ended_weights)
+        cells, ended = self._time_spent(categories.astype(np.intp), ages, ended_weights)
         self._hits += self._tally(cells, hit_weights)
         self._waited += np.maximum(ended + in_progress - self._counted, 0)
         self._counted = in_progress
         typical = max(float(weights.sum()), 1.0) / max(len(weights) - len(self._free), 1)
         return _worth(self._estimate(self._hits.ravel() / typical, self._waited.ravel() / typical))
 
-    def _time_spent(self, kinds: NDArray[Any], ages: Floats, weights: Floats) -> tuple[NDArray[np.intp], Floats]:
+    def _time_spent(self, categories: NDArray[Any], ages: Floats, weights: Floats) -> tuple[NDArray[np.intp], Floats]:
         """The cell that each wait has reached, and their weighted time in each cell."""
         buckets = np.maximum(_STARTS.searchsorted(ages) - 1, 0)
-        cells = kinds * len(AGES) + buckets
+        cells = categories * len(AGES) + buckets
         reached = self._tally(cells, weights)
         passed = reached[:, ::-1].cumsum(1)[:, ::-1] - reached
         return cells, passed * _WIDTHS + self._tally(cells, weights * (ages - _STARTS[buckets]))
@@ -111,9 +111,9 @@ class Hazards:
         return sums.astype(np.float64).reshape(self._shape)
 
     def _estimate(self, hits: Floats, waited: Floats) -> Floats:
-        """Hits for each unit of time. Each grouping corrects the one before: first in level, then age by age."""
+        """Hits for each unit of time. Each partition corrects the one before: first in level, then age by age."""
         rates = np.tile(_PRIOR, self._shape[0])
-        for cells, level_doubt, shape_doubt in self._groupings:
+        for cells, level_doubt, shape_doubt in self._partitions:
             both = np.array([np.bincount(cells, hits), np.bincount(cells, rates * waited)]).reshape(2, -1, len(AGES))
             seen, expected = both.sum(2, keepdims=True) + level_doubt
             level = seen / expected

@@ -10,11 +10,11 @@ from typing import Any
 from prefixkv.core.cache.policy import CachedRun
 from prefixkv.core.eviction.adaptive.hazards import AGES, Floats
 
-_Entry = tuple[int, int, int, CachedRun]  # When it was released, a serial number, its kind, and the run.
+_Entry = tuple[int, int, int, CachedRun]  # When it was released, a serial number, its category, and the run.
 
 
 class Ranking:
-    """Leaves queue by kind and age. Worth rises and then falls with age, so only the ends of a queue compete."""
+    """Leaves queue by category and age. Worth rises and then falls with age, so only the ends of a queue compete."""
 
     def __init__(self, worth: Floats) -> None:
         self._worth: Any = worth.data  # A memoryview gives single floats faster than numpy.
@@ -22,18 +22,18 @@ class Ranking:
         self._queues: list[list[_Entry]] = [[] for _ in worth]
         self._queued: set[CachedRun] = set()  # The others have children, and wait for them.
         self._maybe_leaves: dict[CachedRun, None] = {}
-        self._lowest = [inf] * len(worth)  # For each kind, the worth of its worse end,
+        self._lowest = [inf] * len(worth)  # For each category, the worth of its worse end,
         self._ends = [0] * len(worth)  # and which end that is.
         self._changed: dict[int, None] = {}
-        self._kind = 0  # The kind with the lowest of all.
+        self._category = 0  # The category with the lowest of all.
         self._expires = 0
         self._serial = count()
 
     def set_worth(self, worth: Floats) -> None:
         self._worth, self._expires = worth.data, 0
 
-    def add(self, run: CachedRun, kind: int, since: int) -> None:
-        self._entries[run] = entry = (since, next(self._serial), kind, run)
+    def add(self, run: CachedRun, category: int, since: int) -> None:
+        self._entries[run] = entry = (since, next(self._serial), category, run)
         if run.is_leaf:
             self._enqueue(entry)
 
@@ -49,11 +49,11 @@ class Ranking:
         if parent is not None and parent in self._entries:
             self._maybe_leaves[parent] = None
 
-    def change_kind(self, run: CachedRun, kind: int) -> None:
+    def change_category(self, run: CachedRun, category: int) -> None:
         if run in self._entries:
             since = self._entries[run][0]
             self.remove(run)
-            self.add(run, kind, since)
+            self.add(run, category, since)
 
     def worst(self, now: int) -> CachedRun:
         if self._maybe_leaves:
@@ -64,10 +64,10 @@ class Ranking:
         if now >= self._expires:
             # Ages move slowly compared with how long runs stay, which is about as many requests as there are runs.
             self._expires = now + 2 + len(self._queued) // 16
-            self._changed.update({kind: None for kind, queue in enumerate(self._queues) if queue})
+            self._changed.update({category: None for category, queue in enumerate(self._queues) if queue})
         if self._changed:
             self._rescore(now)
-        return self._queues[self._kind][self._ends[self._kind]][3]
+        return self._queues[self._category][self._ends[self._category]][3]
 
     def _enqueue(self, entry: _Entry) -> None:
         self._queued.add(entry[3])
@@ -76,14 +76,14 @@ class Ranking:
 
     def _rescore(self, now: int) -> None:
         worth, lowest = self._worth, self._lowest
-        for kind in self._changed:
-            if queue := self._queues[kind]:
+        for category in self._changed:
+            if queue := self._queues[category]:
                 oldest, newest = now - queue[0][0], now - queue[-1][0]
                 # The slight slope breaks ties as LRU would.
-                old = worth[kind, bisect_right(AGES, oldest) - 1] / (1 + 1e-9 * oldest)
-                new = worth[kind, bisect_right(AGES, newest) - 1]
-                lowest[kind], self._ends[kind] = (new, -1) if new < old else (old, 0)
+                old = worth[category, bisect_right(AGES, oldest) - 1] / (1 + 1e-9 * oldest)
+                new = worth[category, bisect_right(AGES, newest) - 1]
+                lowest[category], self._ends[category] = (new, -1) if new < old else (old, 0)
             else:
-                lowest[kind] = inf
+                lowest[category] = inf
         self._changed.clear()
-        self._kind = lowest.index(min(lowest))
+        self._category = lowest.index(min(lowest))

@@ -1,0 +1,73 @@
+"""Block arithmetic over all of a manager's layer groups.
+
+A *column* is `block_size` consecutive positions, and takes one block in each group. A group is *local* if its queries
+stop reading old positions. A block that the next query does not read is *passed*, and the sequence releases it.
+
+    positions     0..15     16..31    32..47      the next query is at 40
+    Full()        held      held      held
+    Window(20)    passed    held      held
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from prefixkv.core.cache.kinds import NEVER, Kinds
+
+Range = tuple[int, int]
+
+
+class Groups:
+    __slots__ = ("block_size", "count", "full", "kinds", "local")
+
+    def __init__(self, block_size: int, kinds: Kinds) -> None:
+        self.block_size = block_size
+        self.kinds = kinds
+        self.count = len(kinds)
+        self.local = [(group, kind) for group, kind in enumerate(kinds) if kind.first_position(NEVER)]
+        self.full = [group for group, kind in enumerate(kinds) if not kind.first_position(NEVER)]
+
+    def count_columns(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+    def count_blocks(self, num_tokens: int) -> int:
+        """Count the blocks that so many tokens take in all groups, passed ones included."""
+        return -(-num_tokens // self.block_size) * self.count
+
+    def count_passed(self, query: int) -> int:
+        """Count the blocks, in all groups, that are passed at position `query`."""
+        return sum([kind.first_position(query) // self.block_size for _, kind in self.local])
+
+    def first_local_column(self, query: int) -> int:
+        """Return the first column that `query` reads in any local group."""
+        first: int = min([kind.first_position(query) for _, kind in self.local])
+        return first // self.block_size
+
+    def passed_between(self, earlier_query: int, query: int) -> list[tuple[int, int, int]]:
+        """Return what is passed at `query` and not at `earlier_query`: a group, a first and an end column for each."""
+        size, passed = self.block_size, []
+        for group, kind in self.local:
+            first, end = kind.first_position(earlier_query) // size, kind.first_position(query) // size
+            if first < end:
+                passed.append((group, first, end))
+        return passed
+
+    def next_release_position(self, query: int) -> int:
+        """Return the first position after `query` at which a further block is passed."""
+        size = self.block_size
+        return min([kind.first_query_from((kind.first_position(query) // size + 1) * size) for _, kind in self.local])
+
+    def peak_blocks(self, length: int, unsplittable: list[Range]) -> int:
+        """Count the most blocks that a sequence holds at once, if it runs one token or unsplittable range at a time."""
+        if not self.local:
+            return self.count_blocks(length)
+        # Within a column, the first query holds most. From column to column the need rises, but for a kind's peaks.
+        size = self.block_size
+        last = (length - 1) // size * size
+        peak = max(self.count_blocks(end) - self.count_passed(at) for at, end in ((last, last + 1), *unsplittable))
+        for _, kind in self.local:
+            if queries := kind.peak_queries(length):
+                columns = np.arange(queries.start, queries.stop, queries.step) // size
+                held = [columns + 1 - each.first_position(columns * size) // size for each in self.kinds]
+                peak = max(peak, int(np.sum(held, axis=0).max()))
+        return peak

@@ -1,0 +1,102 @@
+"""The kinds of layer group. Each says which positions a query reads, and the rest of the core follows from that."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from prefixkv._checks import check_int, check_type, describe, is_ordered
+from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
+
+MAX_GROUPS = 256
+NEVER = 2**62
+"""A position that no sequence reaches."""
+
+
+class GroupKind(ABC):
+    """What the layers of one group attend to: every position from `first_position` up to the query's own."""
+
+    name: ClassVar[str]
+    """What routers call it."""
+
+    @property
+    def key_field(self) -> str | int | None:
+        """What sets its blocks apart from those of any other kind in tiers. By default that is its `repr`."""
+        return repr(self)
+
+    @abstractmethod
+    def first_position(self, query: Any) -> Any:
+        """The first position that a query reads, for an int or a numpy array. It never falls as `query` rises."""
+
+    @abstractmethod
+    def first_query_from(self, position: int) -> int:
+        """The first query that reads nothing before `position`, which is above 0."""
+
+    def peak_queries(self, length: int) -> range:
+        """The queries of a sequence of `length` tokens that read more positions than the next one does."""
+        return range(0)
+
+
+@dataclass(frozen=True)
+class Full(GroupKind):
+    """Full attention: a query reads every position up to its own."""
+
+    name = "full_attention"
+    key_field = None
+
+    def first_position(self, query: Any) -> Any:
+        return query * 0
+
+    def first_query_from(self, position: int) -> int:
+        return NEVER
+
+
+@dataclass(frozen=True)
+class Window(GroupKind):
+    """Sliding-window attention: a query reads the last `size` positions, its own included."""
+
+    size: int
+    name = "sliding_window"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", check_int("a window", self.size, 1))
+
+    @property
+    def key_field(self) -> int:
+        return self.size
+
+    def first_position(self, query: Any) -> Any:
+        return (query - self.size + 1) * (query >= self.size)
+
+    def first_query_from(self, position: int) -> int:
+        return position + self.size - 1
+
+
+Kinds = tuple[GroupKind, ...]
+Windows = tuple[int | None, ...]
+DEFAULT_WINDOWS: Windows = (None,)
+
+
+def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]) -> Kinds:
+    """Check the two arguments by which a host can describe its layer groups."""
+    name, given, example = "groups", groups, "(Full(), Window(4096))"
+    if groups is None:
+        name, given, example = "windows", windows, "(None, 4096)"  # type: ignore[assignment]
+    elif windows is not DEFAULT_WINDOWS:
+        raise InvalidValueError("groups and windows say the same thing: pass only one of them")
+    if given is None or not is_ordered(given):
+        raise InvalidTypeError(f"{name} needs an entry per layer group, as in {example}, not {describe(given)}")
+    kinds = tuple(given) if groups is not None else tuple(Full() if size is None else Window(size) for size in windows)
+    for kind in kinds:
+        check_type("each of groups", kind, GroupKind)
+    check_int(f"the number of {name}", len(kinds), 1, MAX_GROUPS)
+    return kinds
+
+
+def as_windows(kinds: Kinds) -> Windows:
+    """Spell `kinds` as the `windows` argument does. Raises `StateError` for a kind that it cannot express."""
+    if not all(type(kind) in (Full, Window) for kind in kinds):
+        raise StateError(f"windows cannot express the groups {kinds}: read groups instead")
+    return tuple(kind.size if isinstance(kind, Window) else None for kind in kinds)

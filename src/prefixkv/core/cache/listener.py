@@ -1,0 +1,24 @@
+"""How tiers, events and leases hear of changes to the cache."""
+
+from __future__ import annotations
+
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.table import BlockTable
+from prefixkv.core.values.content import Content
+
+Dependency = tuple[str, str | bytes | int | None]
+"""Something that KV depends on and the host can name, such as `("adapter", "sql")`."""
+EVERYTHING: list[Dependency] = [("model", None)]
+
+
+class CacheListener:
+    """An entry of `RadixTree.listeners`. Each `table` has columns of `node`, from `column` on."""
+
+    def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
+        """The blocks of `table` have entered the tree."""
+
+    def evicted(self, node: Node, column: int, table: BlockTable) -> None:
+        """The blocks of `table` are leaving the tree, to make room or because they are stale."""
+
+    def dropped(self, stale: list[Dependency], renamed: bool) -> None:
+        """The host has dropped all that depends on any of `stale`. If `renamed`, the model's name will change."""

@@ -1,0 +1,273 @@
+"""The radix tree of published blocks, with a root for each scope.
+
+A child is listed under the content of its first column and then compared token by token, so no hash decides a hit.
+Sequences and leases *lock* the path to the node at which they end. A node that is not locked is *evictable*.
+"""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left, insort
+from collections import OrderedDict
+
+import numpy as np
+
+from prefixkv.core.cache.allocator import Allocator
+from prefixkv.core.cache.groups import Groups
+from prefixkv.core.cache.listener import CacheListener, Dependency
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.policy import EvictionPolicy, ServedRequest
+from prefixkv.core.cache.table import HOLE, BlockTable
+from prefixkv.core.values.arrays import as_ints, without
+from prefixkv.core.values.content import Content, Scope, spans_within
+
+
+class RadixTree:
+    def __init__(self, groups: Groups, num_blocks: int, policy: EvictionPolicy, partial_hits: bool) -> None:
+        self.groups = groups
+        self.allocator = Allocator(num_blocks)
+        self.policy = policy
+        self.partial_hits = partial_hits
+        self.roots: dict[bytes, Node] = {}
+        self.roots_by_dependency: dict[Dependency, dict[Node, None]] = {}
+        self.listeners: list[CacheListener] = []
+        self.num_evictable = 0
+        # Eviction looks at these before it asks the policy. Both are oldest first.
+        self.short_prompts: OrderedDict[Node, None] = OrderedDict()  # Evictable partial nodes at position 0.
+        self.maybe_passed: OrderedDict[Node, None] = OrderedDict()  # Nodes whose local blocks have lost a holder.
+        self._clock = 0
+
+    def root(self, scope: Scope) -> Node:
+        """Return the root of `scope`, which is made if need be. It lasts while it is locked or has children."""
+        root = self.roots.get(scope.key)
+        if root is None:
+            root = self.roots[scope.key] = Node(scope, array("I"), (), BlockTable(self.groups, array("i")), 0, 0)
+            for dependency in scope.dependencies():
+                self.roots_by_dependency.setdefault(dependency, {})[root] = None
+        return root
+
+    def nodes(self) -> list[Node]:
+        """List every node, parents before children. This is for the rare calls that concern the whole cache."""
+        return [node for root in self.roots.values() for node in root.subtree()]
+
+    def walk(self, node: Node, content: Content, end_column: int) -> tuple[Node, int, BlockTable]:
+        """Follow `content` from the end of `node` for as long as it is published, up to `end_column`.
+
+        Returns the node in which the match ends, the column at which it does, and the blocks on the way.
+        """
+        size = self.groups.block_size
+        column, ids = node.end_column, array("i")
+        while column < end_column and node.children:
+            child = node.children.get(content.key(column * size, (column + 1) * size))
+            if child is None:
+                break
+            node = child
+            column = node.agrees_until(content, end_column * size) // size
+            if column < node.end_column:
+                ids += node.table.columns(0, column - node.start_column).ids
+                break
+            ids += node.table.ids
+        return node, column, BlockTable(self.groups, ids)
+
+    def nearest_children(self, node: Node, key: bytes) -> list[Node]:
+        """Return the children on either side of `key` in sorted order. One of them shares most tokens with it."""
+        keys = node.sorted_child_keys or []
+        at = bisect_left(keys, key)
+        return [node.children[near] for near in keys[max(0, at - 1) : at + 1]]
+
+    def lock(self, node: Node, column: int) -> Node:
+        """Lock the path to `node` up to `column`, and return the node that now ends there."""
+        while node.parent is not None and column <= node.start_column:
+            node = node.parent
+        last = self._split(node, column) if column < node.end_column else node
+        each: Node | None = last
+        while each is not None:
+            each.lock_count += 1
+            if each.lock_count > 1:
+                break
+            if each.is_evictable:
+                self._withdraw_from_eviction(each)
+            each = each.parent
+        return last
+
+    def unlock(self, node: Node, request: ServedRequest | None) -> None:
+        """Undo a `lock`. It counts as a use of the path if there is a `request`."""
+        if request is not None:
+            node.last_used = self._clock = self._clock + 1
+        while True:
+            node.lock_count -= 1
+            if node.lock_count:
+                return
+            parent = node.parent
+            if parent is None:
+                self._drop_root_if_unused(node)
+                return
+            node.is_evictable = True
+            self.num_evictable += 1
+            self.policy.add(node, request)
+            if self.partial_hits and node.offset + len(node.tokens) < self.groups.block_size:
+                self.short_prompts[node] = None
+            if parent.last_used < node.last_used:
+                parent.last_used = node.last_used
+            node = parent
+
+    def compact(self, last: Node, column: int) -> None:
+        """Join the nodes on the locked path to `last`, from `column` on, that nothing keeps apart any more."""
+        path = list(last.path_after(column))
+        for at in range(len(path) - 1, 0, -1):
+            upper = path[at]
+            if upper.lock_count == 1 and len(upper.children) == 1 and not upper.is_resume_point:
+                self._join(upper, path[at - 1])
+
+    def note_released(self, last: Node, column: int) -> None:
+        """Note that local blocks on the path to `last`, from `column` on, may have lost a holder."""
+        for node in reversed(list(last.path_after(column))):
+            self.maybe_passed[node] = None
+
+    def insert(self, last: Node, content: Content, end: int, table: BlockTable) -> Node:
+        """Publish `content` from the end of `last` to position `end`, and move the caller's lock to the new end.
+
+        `table` may become part of the tree, so the caller must not use it again.
+        """
+        size, column = self.groups.block_size, last.end_column
+        start = column * size
+        tokens, spans = content.tokens[start:end], content.spans and spans_within(content.spans, start, end)
+        if last.lock_count == 1 and column and not (last.children or last.is_resume_point or end % size):
+            node = last
+            node.tokens += tokens
+            node.table.ids += table.ids
+            node.end_column = end // size
+            if spans:
+                node.spans = spans_within(content.spans, node.offset, end)
+        else:
+            node = Node(last.scope, tokens, spans, table, column, -(-end // size))
+            node.lock_count = 1  # The caller's lock on `last` now stands for this child.
+            self._link(last, node, content.key(start, min(end, start + size)))
+        self.allocator.publish(table.blocks())
+        for listener in self.listeners:
+            listener.published(node, column, table, content)
+        return node
+
+    def fill_holes(self, node: Node, content: Content, column: int, table: BlockTable) -> None:
+        """Publish the blocks of `table` into holes that `node` has from `column` on."""
+        filled = np.maximum(node.columns(column, column + table.num_columns).matrix(), table.matrix())
+        node.table.replace(column - node.start_column, BlockTable(self.groups, as_ints(filled)))
+        node.hole_ends = _at_most(node.hole_ends, column)
+        self.allocator.publish(table.blocks())
+        for listener in self.listeners:
+            listener.published(node, column, table, content)
+
+    def trim(self, node: Node, column: int) -> int:
+        """Unpublish an evictable leaf from `column` on, and return how many blocks that was."""
+        size, num_kept = self.groups.block_size, column - node.start_column
+        table = node.table.columns(num_kept, node.end_column) if num_kept else node.table
+        for listener in self.listeners:
+            listener.evicted(node, column, table)
+        self.allocator.unpublish(blocks := table.blocks())
+        num_blocks = len(blocks)
+        if not num_kept:
+            self._withdraw_from_eviction(node)
+            self._unlink(node)
+        node.table.truncate(num_kept)
+        del node.tokens[num_kept * size :]
+        if node.hashes:
+            del node.hashes[num_kept:]
+        node.end_column, node.hole_ends = column, node.hole_ends and _at_most(node.hole_ends, column)
+        node.spans = node.spans and spans_within(node.spans, node.offset, column * size)
+        return num_blocks
+
+    def punch_unheld(self, node: Node, group: int, first: int, end: int) -> tuple[int, bool]:
+        """Unpublish one group's unheld blocks in the columns [first, end). Return how many, and whether that is all."""
+        allocator, offset = self.allocator, first - node.start_column
+        ids = node.table.punch(group, offset, end - node.start_column)
+        blocks = without(ids, HOLE)
+        is_all = allocator.count_unheld(blocks) == len(blocks)
+        if not is_all:
+            remaining = node.table.matrix()[offset:, group]
+            for at, block in enumerate(ids):
+                if block != HOLE and not allocator.count_unheld(ids[at : at + 1]):
+                    remaining[at], ids[at] = block, HOLE
+            blocks = without(ids, HOLE)
+        allocator.unpublish(blocks)
+        for listener in self.listeners if blocks else ():
+            table = BlockTable.of_holes(self.groups, len(ids))
+            table.matrix()[:, group] = ids
+            listener.evicted(node, first, table)
+        return len(blocks), is_all
+
+    def _split(self, node: Node, column: int) -> Node:
+        """Cut a new parent off the front of `node`, so that whatever ends at `node` still does."""
+        size, count = self.groups.block_size, column - node.start_column
+        cut, table = column * size, node.table.pop_front(count)
+        spans = spans_within(node.spans, node.offset, cut)
+        upper = Node(node.scope, node.tokens[: count * size], spans, table, node.start_column, column)
+        upper.parent, upper.child_key, upper.last_used = node.parent, node.child_key, node.last_used
+        upper.lock_count, upper.hole_ends = min(node.lock_count, 1), _at_most(node.hole_ends, column)
+        if node.hashes:
+            upper.hashes, node.hashes = node.hashes[:count], node.hashes[count:]
+        assert node.parent is not None
+        node.parent.children[node.child_key] = upper
+        del node.tokens[: count * size]
+        node.start_column, node.offset = column, cut
+        node.spans = spans_within(node.spans, cut, node.end_column * size)
+        self._link(upper, node, node.key(cut, cut + size))
+        if node in self.maybe_passed:
+            self.maybe_passed[upper] = None
+        return upper
+
+    def _join(self, upper: Node, lower: Node) -> None:
+        """Undo `_split`. The long arrays of `upper` grow in place, and pass to `lower`."""
+        upper.tokens += lower.tokens
+        upper.table.extend(lower.table.ids)
+        if upper.hashes and lower.hashes:
+            upper.hashes += lower.hashes
+        lower.tokens, lower.table, lower.hashes = upper.tokens, upper.table, upper.hashes
+        lower.spans = upper.spans + tuple(span for span in lower.spans if span.start >= lower.offset)
+        lower.start_column, lower.offset, lower.hole_ends = upper.start_column, upper.offset, upper.hole_ends
+        lower.parent, lower.child_key = upper.parent, upper.child_key
+        assert upper.parent is not None
+        upper.parent.children[upper.child_key] = lower
+        upper.children.clear()
+        if self.groups.local:
+            self.maybe_passed.pop(upper, None)
+            self.maybe_passed[lower] = None
+
+    def _link(self, parent: Node, child: Node, key: bytes) -> None:
+        child.parent, child.child_key = parent, key
+        if not parent.children:
+            parent.children = {}
+        parent.children[key] = child
+        if self.partial_hits:
+            parent.sorted_child_keys = parent.sorted_child_keys or []
+            insort(parent.sorted_child_keys, key)
+
+    def _unlink(self, node: Node) -> None:
+        parent, node.parent = node.parent, None
+        assert parent is not None
+        del parent.children[node.child_key]
+        if self.maybe_passed:
+            self.maybe_passed.pop(node, None)
+        if parent.sorted_child_keys is not None:
+            del parent.sorted_child_keys[bisect_left(parent.sorted_child_keys, node.child_key)]
+        if parent.parent is None:
+            self._drop_root_if_unused(parent)
+
+    def _withdraw_from_eviction(self, node: Node) -> None:
+        node.is_evictable = False
+        self.num_evictable -= 1
+        self.policy.remove(node)
+        if self.short_prompts:
+            self.short_prompts.pop(node, None)
+
+    def _drop_root_if_unused(self, root: Node) -> None:
+        if root.lock_count or root.children:
+            return
+        del self.roots[root.scope.key]
+        for dependency in root.scope.dependencies():
+            del self.roots_by_dependency[dependency][root]
+            if not self.roots_by_dependency[dependency]:
+                del self.roots_by_dependency[dependency]
+
+
+def _at_most(columns: list[int] | None, limit: int) -> list[int] | None:
+    return columns and [min(column, limit) for column in columns]

@@ -1,0 +1,211 @@
+"""`BlockHolder`: how a sequence, or a load from a tier, publishes the blocks in its table and releases them."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.table import HOLE, BlockTable, Change
+from prefixkv.core.cache.tree import RadixTree
+from prefixkv.core.eviction.queue import WaitQueue
+from prefixkv.core.scheduling.request import RequestInfo
+from prefixkv.core.scheduling.rows import Rows
+from prefixkv.core.stats import Counters
+from prefixkv.core.values.arrays import Ints, as_ints, without
+from prefixkv.core.values.content import Content
+from prefixkv.core.values.hashing import root_hash
+
+
+@dataclass(slots=True)
+class Holders:
+    """All of a manager's holders, and the parts that they have in common."""
+
+    tree: RadixTree
+    queue: WaitQueue
+    counters: Counters
+    use_cache: bool
+    defer_release: Callable[[Any, Ints], bool]  # `OpenSteps.defer`.
+    all: dict[BlockHolder, None] = field(default_factory=dict)
+    rows: Rows = field(default_factory=Rows)
+    table_changes: list[Change] = field(default_factory=list)
+
+    def last_nodes(self) -> list[Node]:
+        return [holder.last_node for holder in self.all if holder.last_node is not None]
+
+
+class BlockHolder(Content):
+    """Holds each block in its table once, and locks the path over its published columns.
+
+    To an eviction policy it is a `ServedRequest`.
+    """
+
+    __slots__ = (
+        "holders", "is_admitted", "last_node", "publishes", "released_position", "request", "shares_blocks", "table",
+        "tier_keys",
+    )  # fmt: skip
+
+    def __init__(self, holders: Holders, content: Content, request: RequestInfo, publishes: bool) -> None:
+        self.scope = content.scope
+        self.tokens = content.tokens[:]
+        self.spans = content.spans
+        self.offset = 0
+        self.holders = holders
+        self.request = request
+        self.publishes = publishes
+        self.is_admitted = False  # Until then it holds nothing.
+        self.table = BlockTable(holders.tree.groups, array("i"), holders.table_changes)
+        self.last_node: Node | None = None  # The end of its lock.
+        self.released_position = 0  # The blocks that are passed at this position have been released.
+        self.shares_blocks = False  # Whether others may hold its unpublished blocks.
+        self.tier_keys: list[bytes] = []  # The hash chain that names its columns in tiers, as far as it was needed.
+        holders.all[self] = None
+
+    @property
+    def num_known(self) -> int:
+        """How many tokens, from the start, have known ids."""
+        return len(self.tokens)
+
+    @property
+    def num_planned(self) -> int:
+        """How many tokens, from the start, have slots."""
+        return self.table.num_columns * self.table.groups.block_size
+
+    @property
+    def num_computed(self) -> int:
+        """How many tokens, from the start, have their KV written."""
+        return 0
+
+    def will_publish(self, content: Content, end: int) -> bool:
+        """Whether it has yet to publish the column of `content` that ends at position `end`."""
+        is_ahead = self.is_admitted and self.publishes and self.num_computed < end <= self.num_known
+        return is_ahead and self.scope == content.scope and self.agrees_until(content, end) == end
+
+    def detach(self) -> None:
+        """Go on with the same blocks, but outside the tree."""
+        if self.last_node is not None:
+            self.holders.tree.unlock(self.last_node, self)
+        self.last_node, self.publishes = None, False
+
+    def _publish(self, node: Node, end_column: int) -> None:
+        """Publish the columns from the end of `node`, its last, to `end_column`."""
+        if node.children and (node := self._merge_duplicates(node, end_column)).end_column == end_column:
+            return
+        table = self.table.columns(node.end_column, end_column)
+        if not self.shares_blocks or self._may_publish(table):
+            end = end_column * table.groups.block_size
+            if node.sorted_child_keys:
+                self._drop_covered_partial_nodes(node, end)
+            self.last_node = self.holders.tree.insert(node, self, end, table)
+
+    def _may_publish(self, table: BlockTable) -> bool:
+        """If a fork has published one of these blocks under other tokens, this holder publishes no more."""
+        if self.holders.tree.allocator.any_published(table.blocks()):
+            self.publishes = False
+        return self.publishes
+
+    def _merge_duplicates(self, old_last: Node, end_column: int) -> Node:
+        """Where others have published its next columns first, switch to their blocks, and fill their holes."""
+        tree, groups, first = self.holders.tree, self.table.groups, old_last.end_column
+        node, end, published = tree.walk(old_last, self, end_column)
+        if end == first:
+            return old_last
+        last, own = self._move_lock(old_last, node, end), self.table.columns(first, end)
+        if own.ids != published.ids:
+            mine, theirs = own.matrix(), published.matrix()
+            is_duplicate = (mine != theirs) & (mine != HOLE) & (theirs != HOLE)
+            tree.allocator.hold(as_ints(theirs[is_duplicate]))
+            self.table.replace(first, BlockTable(groups, as_ints(np.where(is_duplicate, theirs, mine).ravel())))
+            self._release_after_open_steps(as_ints(mine[is_duplicate]))
+            self.holders.counters.merged_blocks += int(np.count_nonzero(is_duplicate))
+            missing = BlockTable(groups, as_ints(np.where(theirs == HOLE, mine, HOLE).ravel()))
+            if groups.local and (not self.shares_blocks or self._may_publish(missing)):
+                for node in reversed(list(last.path_after(first))):
+                    column = max(first, node.start_column)
+                    if (part := missing.columns(column - first, node.end_column - first)).blocks():
+                        tree.fill_holes(node, self, column, part)
+        tree.compact(last, first - 1)
+        return last
+
+    def _drop_covered_partial_nodes(self, node: Node, end: int) -> None:
+        """A partial node is of no use beside one that begins with all of its tokens."""
+        tree, size = self.holders.tree, self.table.groups.block_size
+        start = node.end_column * size
+        for child in tree.nearest_children(node, self.key(start, min(end, start + size))):
+            length = len(child.tokens)
+            if child.is_evictable and length < size and child.agrees_until(self, end) == start + length:
+                tree.trim(child, child.start_column)
+
+    def _move_lock(self, old_last: Node, node: Node, column: int) -> Node:
+        self.last_node = self.holders.tree.lock(node, column)
+        self.holders.tree.unlock(old_last, self)
+        return self.last_node
+
+    def _truncate_table(self, length: int) -> Ints:
+        """Keep the columns of the first `length` tokens. The caller releases the blocks that this returns."""
+        groups, node = self.table.groups, self.last_node
+        beyond = self.table.columns(num_kept := groups.count_columns(length), self.table.num_columns)
+        self.table.truncate(num_kept)
+        if node is not None and node.end_column > length // groups.block_size:
+            self._move_lock(node, node, length // groups.block_size)
+        return beyond.blocks()
+
+    def _release_after_open_steps(self, blocks: Ints) -> None:
+        """Release blocks that have left the table, once no open step reads them."""
+        if blocks and not self.holders.defer_release(self, blocks):
+            self.holders.tree.allocator.release(blocks)
+
+    def _release_passed(self, query: int) -> None:
+        tree = self.holders.tree
+        for group, first, end in tree.groups.passed_between(self.released_position, query):
+            tree.allocator.release(without(self.table.punch(group, first, end), HOLE))
+            if self.last_node is not None:
+                tree.note_released(self.last_node, first)
+        self.released_position = query
+
+    def _release_all(self) -> None:
+        tree, node = self.holders.tree, self.last_node
+        tree.allocator.release(self.table.blocks())
+        self.table.truncate(0)
+        if node is not None:
+            if tree.groups.local:
+                tree.note_released(node, tree.groups.first_local_column(self.released_position))
+            tree.unlock(node, self)
+        self.last_node, self.released_position = None, 0
+
+    # The rest is `ServedRequest`.
+
+    @property
+    def prompt_length(self) -> int:
+        return self.request.prompt_length
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def note(self) -> Any:
+        return self.request.note
+
+    @note.setter
+    def note(self, note: Any) -> None:
+        self.request.note = note
+
+    @property
+    def num_cached(self) -> int:
+        return self.request.num_cached or 0
+
+    def hashes(self, ends: Sequence[int], start: int = 0, parent: int | None = None) -> list[int]:
+        seed = root_hash("", self.scope) if parent is None else parent
+        pieces = pairwise([start, *ends[: bisect_right(ends, self.num_known)]])
+        if self.spans:
+            return [seed := xxhash.xxh3_64_intdigest(self.key(first, last), seed) for first, last in pieces]
+        with memoryview(self.tokens) as view:
+            return [seed := xxhash.xxh3_64_intdigest(view[first:last], seed) for first, last in pieces]

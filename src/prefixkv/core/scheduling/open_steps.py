@@ -1,0 +1,143 @@
+"""The steps that have been planned and not yet committed or aborted, and what must wait for them to end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prefixkv.core.cache.groups import Range
+from prefixkv.core.cache.table import BlockTable
+from prefixkv.core.scheduling.batch import Batch
+from prefixkv.core.scheduling.holder import BlockHolder
+from prefixkv.core.scheduling.state import SequenceState
+from prefixkv.core.values.arrays import Ints, Positions
+from prefixkv.core.values.content import Content
+
+
+class Claims:
+    """Records who is filling which column, so that others can wait for it and not compute it again."""
+
+    __slots__ = ("_by_key", "_unsorted")
+
+    def __init__(self) -> None:
+        self._unsorted: list[tuple[BlockHolder, int]] = []  # Most claims end before anyone asks.
+        self._by_key: dict[tuple[bytes, int, bytes], list[BlockHolder]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._unsorted or self._by_key)
+
+    def add(self, holder: BlockHolder, column: int) -> None:
+        self._unsorted.append((holder, column))
+
+    def discard(self, holder: BlockHolder) -> None:
+        self._unsorted = [claim for claim in self._unsorted if claim[0] is not holder]
+        remaining = {key: [each for each in holders if each is not holder] for key, holders in self._by_key.items()}
+        self._by_key = {key: holders for key, holders in remaining.items() if holders}
+
+    def find_claimant(self, content: Content, column: int, block_size: int) -> BlockHolder | None:
+        """Find a holder that is filling this column of `content`, and will publish it."""
+        for holder, claimed in self._unsorted:
+            self._by_key.setdefault(_claim_key(holder, claimed, block_size), []).append(holder)
+        self._unsorted.clear()
+        for holder in self._by_key.get(_claim_key(content, column, block_size), ()):
+            if holder.num_planned > column * block_size and holder.will_publish(content, (column + 1) * block_size):
+                return holder
+        return None
+
+
+def _claim_key(content: Content, column: int, block_size: int) -> tuple[bytes, int, bytes]:
+    return content.scope.key, column, content.key(column * block_size, (column + 1) * block_size)
+
+
+class CopyOnWrite(NamedTuple):
+    """A column that a step copies before it writes. The step holds the sources, so that an abort can put them back."""
+
+    column: int
+    sources: BlockTable
+
+
+class OpenStep:
+    """The manager's record of one step, in which `batch.states[i]` computes the positions [starts[i], ends[i])."""
+
+    __slots__ = ("_appended", "_lengths", "admitted", "batch", "claims", "copies", "ends", "forks", "starts", "status")
+
+    def __init__(self, batch: Batch, starts: Positions, ends: Positions) -> None:
+        self.batch = batch
+        self.starts = starts
+        self.ends = ends
+        self.status = "open"
+        self.admitted: dict[SequenceState, int] = {}  # Those that held nothing before, with their lengths.
+        self.copies: dict[SequenceState, CopyOnWrite] = {}
+        self.forks: dict[SequenceState, Range] = {}  # Those made since it was planned, which share its outcome.
+        self.claims: Claims | None = None
+        self._appended: tuple[Batch, Positions] | None = None
+        self._lengths: dict[SequenceState, int] = {}
+
+    def __contains__(self, holder: BlockHolder) -> bool:
+        return holder in self.batch.list_indices or holder in self.forks
+
+    def range_of(self, state: SequenceState) -> Range:
+        if state in self.forks:
+            return self.forks[state]
+        list_index = self.batch.list_indices[state]
+        return self.starts.item(list_index), self.ends.item(list_index)
+
+    def ranges(self) -> Iterator[tuple[SequenceState, Range]]:
+        yield from zip(self.batch.states, zip(self.starts.tolist(), self.ends.tolist()))
+        yield from self.forks.items()
+
+    def clip(self, state: SequenceState, length: int) -> None:
+        """Forget this step's part in the tokens of `state` from `length` on."""
+        if state in self:
+            start, end = (min(position, length) for position in self.range_of(state))
+            if state in self.forks:
+                self.forks[state] = start, end
+            else:
+                list_index = self.batch.list_indices[state]
+                self.starts[list_index], self.ends[list_index] = start, end
+        if self.lengths_before_append().get(state, -1) >= length:
+            del self._lengths[state]
+
+    def append_sampled(self, batch: Batch, tokens: Ints) -> None:
+        self._appended = batch, batch.append(tokens)
+
+    def lengths_before_append(self) -> dict[SequenceState, int]:
+        """Return what an abort cuts each sequence back to. It is built late, because most steps commit undisturbed."""
+        if self._appended is not None:
+            (batch, lengths), self._appended = self._appended, None
+            self._lengths = dict(zip(batch.states, lengths.tolist()))
+        return self._lengths
+
+
+class Deferred(NamedTuple):
+    """A release that waits for `steps` to end: of `blocks` that `state` gave up, or (`None`) of the closed `state`."""
+
+    steps: list[OpenStep]
+    state: SequenceState
+    blocks: Ints | None
+
+
+class OpenSteps:
+    def __init__(self) -> None:
+        self.steps: list[OpenStep] = []  # The oldest first.
+        self.deferred: list[Deferred] = []
+
+    def containing(self, holder: BlockHolder) -> list[OpenStep]:
+        return [step for step in self.steps if holder in step]
+
+    def defer(self, state: SequenceState, blocks: Ints | None) -> bool:
+        """Put a release off until the steps that `state` is in have ended. Return whether there are any."""
+        if steps := self.steps and self.containing(state):
+            self.deferred.append(Deferred(steps, state, blocks))
+        return bool(steps)
+
+    def with_predecessors(self, state: SequenceState) -> list[SequenceState]:
+        """List the states that its request had before preemptions and that are still in open steps, then `state`."""
+        return [*(old for _, old, blocks in self.deferred if blocks is None and old.request is state.request), state]
+
+    def pop_due(self) -> list[Deferred]:
+        entries, self.deferred = self.deferred, []
+        due: list[Deferred] = []
+        for entry in entries:
+            (self.deferred if any(step.status == "open" for step in entry.steps) else due).append(entry)
+        return due
