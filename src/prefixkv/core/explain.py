@@ -100,11 +100,8 @@ def _in_another_scope(parts: Parts, content: Content, num_equal_columns: int) ->
         return None
     (_, column), differences = best
     what = " and ".join("version of the adapter" if kind == "version" else kind for kind in differences)
-    return (
-        differences[0],
-        num_equal_columns * size,
-        f"{column * size} of these tokens are cached under a different {what}",
-    )
+    reason = f"{column * size} of these tokens are cached under a different {what}"
+    return differences[0], num_equal_columns * size, reason
 
 
 def _differences(mine: Scope, theirs: Scope) -> list[Kind]:

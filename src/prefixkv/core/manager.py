@@ -15,6 +15,7 @@ from prefixkv.core import invalidation
 from prefixkv.core.audit import audit
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.kinds import DEFAULT_WINDOWS, NEVER, GroupKind, as_windows, read_kinds
+from prefixkv.core.cache.listener import EVERYTHING
 from prefixkv.core.cache.policy import EvictionPolicy
 from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.eviction.choice import choose_policy
@@ -216,7 +217,8 @@ class BlockManager:
             check_type("media", media, bytes, str)
         adapter = None if adapter is None else read_name("adapter", adapter, str)
         check_salt(salt)
-        invalidation.invalidate(self._parts, adapter, salt, media)
+        named = (("adapter", adapter), ("salt", salt), ("media", media))
+        invalidation.drop(self._parts, [(field, name) for field, name in named if name is not None], self.model)
 
     def clear(self, *, model: str | None = None) -> None:
         """Drop everything, as `invalidate` does. After a change of weights, pass their new identity as `model`."""
@@ -224,7 +226,7 @@ class BlockManager:
             check_type("model", model, str)
         if model == "" and self._transfers and self._transfers._client and self._transfers._client.has_store:
             raise InvalidValueError("a store is attached, so model must name the weights and cannot be empty")
-        invalidation.clear(self._parts, self.model if model is None else model)
+        invalidation.drop(self._parts, EVERYTHING, self.model if model is None else model)
 
     def transfers(self) -> Transfers:
         """Turn on offloading, and return the queue through which tiers get their work. See `prefixkv.tiers`.

@@ -65,7 +65,7 @@ PLANTED_BUGS = {
     "a waiter's edits unseen": ("scheduling.state.SequenceState._tokens_changed", update_row),
     "waiting for blocks that never come": ("scheduling.preemption.Preemption.promise_returning", lambda *args: True),
     "nobody preempted": ("scheduling.preemption.Preemption.choose_victim", lambda *args: None),
-    "invalidation ignored": ("invalidation.invalidate", lambda *args: None),
+    "invalidation ignored": ("invalidation.drop", lambda *args: None),
 }
 
 

@@ -39,7 +39,7 @@ class Allocator:
         return blocks
 
     def hold(self, blocks: Ints) -> None:
-        self.num_held += add(self.ref_counts, blocks, HOLD)
+        self.num_held += add(self.ref_counts, blocks, HOLD, limit=HOLD)
 
     def release(self, blocks: Ints) -> None:
         num_unheld, unused = subtract(self.ref_counts, blocks, HOLD)

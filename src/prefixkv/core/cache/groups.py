@@ -18,7 +18,7 @@ Range = tuple[int, int]
 
 
 class Groups:
-    __slots__ = ("block_size", "count", "full", "kinds", "local")
+    __slots__ = ("_distinct_local", "block_size", "count", "full", "kinds", "local")
 
     def __init__(self, block_size: int, kinds: Kinds) -> None:
         self.block_size = block_size
@@ -26,6 +26,7 @@ class Groups:
         self.count = len(kinds)
         self.local = [(group, kind) for group, kind in enumerate(kinds) if kind.first_position(NEVER)]
         self.full = [group for group, kind in enumerate(kinds) if not kind.first_position(NEVER)]
+        self._distinct_local = [kind for group, kind in self.local if kinds.index(kind) == group]
 
     def count_columns(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
@@ -40,7 +41,7 @@ class Groups:
 
     def first_local_column(self, query: int) -> int:
         """Return the first column that `query` reads in any local group."""
-        first: int = min([kind.first_position(query) for _, kind in self.local])
+        first: int = min([kind.first_position(query) for kind in self._distinct_local])
         return first // self.block_size
 
     def passed_between(self, earlier_query: int, query: int) -> list[tuple[int, int, int]]:
@@ -54,8 +55,10 @@ class Groups:
 
     def next_release_position(self, query: int) -> int:
         """Return the first position after `query` at which a further block is passed."""
-        size = self.block_size
-        return min([kind.first_query_from((kind.first_position(query) // size + 1) * size) for _, kind in self.local])
+        size, position = self.block_size, NEVER
+        for kind in self._distinct_local:
+            position = min(position, kind.first_query_from((kind.first_position(query) // size + 1) * size))
+        return position
 
     def peak_blocks(self, length: int, unsplittable: list[Range]) -> int:
         """Count the most blocks that a sequence holds at once, if it runs one token or unsplittable range at a time."""
@@ -65,7 +68,7 @@ class Groups:
         size = self.block_size
         last = (length - 1) // size * size
         peak = max(self.count_blocks(end) - self.count_passed(at) for at, end in ((last, last + 1), *unsplittable))
-        for _, kind in self.local:
+        for kind in self._distinct_local:
             if queries := kind.peak_queries(length):
                 columns = np.arange(queries.start, queries.stop, queries.step) // size
                 held = [columns + 1 - each.first_position(columns * size) // size for each in self.kinds]

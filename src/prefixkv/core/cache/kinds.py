@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,8 +12,7 @@ from prefixkv._checks import check_int, check_type, describe, is_ordered
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 MAX_GROUPS = 256
-NEVER = 2**62
-"""A position that no sequence reaches."""
+NEVER = 2**62  # A position that no sequence reaches.
 
 
 class GroupKind(ABC):
@@ -22,21 +22,21 @@ class GroupKind(ABC):
     """What routers call it."""
 
     @property
+    @abstractmethod
     def key_field(self) -> str | int | None:
-        """What sets its blocks apart from those of any other kind in tiers. By default that is its `repr`."""
-        return repr(self)
+        """What stands for it in the keys of tiers. Kinds that read different positions must differ in this."""
 
     @abstractmethod
     def first_position(self, query: Any) -> Any:
-        """The first position that a query reads, for an int or a numpy array. It never falls as `query` rises."""
+        """Return the first position that `query`, an int or a numpy array, reads. It never falls as `query` rises."""
 
-    @abstractmethod
     def first_query_from(self, position: int) -> int:
-        """The first query that reads nothing before `position`, which is above 0."""
+        """Find the first query that reads nothing before `position`. Override the search to save time."""
+        return bisect_left(range(NEVER), position, key=self.first_position)
 
     def peak_queries(self, length: int) -> range:
-        """The queries of a sequence of `length` tokens that read more positions than the next one does."""
-        return range(0)
+        """List at least the queries below `length` that read more positions than the next. Override it to save time."""
+        return range(length)
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,6 @@ class Full(GroupKind):
 
     def first_position(self, query: Any) -> Any:
         return query * 0
-
-    def first_query_from(self, position: int) -> int:
-        return NEVER
 
 
 @dataclass(frozen=True)
@@ -73,6 +70,9 @@ class Window(GroupKind):
     def first_query_from(self, position: int) -> int:
         return position + self.size - 1
 
+    def peak_queries(self, length: int) -> range:
+        return range(0)
+
 
 Kinds = tuple[GroupKind, ...]
 Windows = tuple[int | None, ...]
@@ -81,14 +81,12 @@ DEFAULT_WINDOWS: Windows = (None,)
 
 def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]) -> Kinds:
     """Check the two arguments by which a host can describe its layer groups."""
-    name, given, example = "groups", groups, "(Full(), Window(4096))"
-    if groups is None:
-        name, given, example = "windows", windows, "(None, 4096)"  # type: ignore[assignment]
-    elif windows is not DEFAULT_WINDOWS:
+    if groups is not None and windows is not DEFAULT_WINDOWS:
         raise InvalidValueError("groups and windows say the same thing: pass only one of them")
-    if given is None or not is_ordered(given):
+    name, example = ("windows", "(None, 4096)") if groups is None else ("groups", "(Full(), Window(4096))")
+    if not is_ordered(given := windows if groups is None else groups):
         raise InvalidTypeError(f"{name} needs an entry per layer group, as in {example}, not {describe(given)}")
-    kinds = tuple(given) if groups is not None else tuple(Full() if size is None else Window(size) for size in windows)
+    kinds = tuple(Full() if size is None else Window(size) for size in windows) if groups is None else tuple(groups)
     for kind in kinds:
         check_type("each of groups", kind, GroupKind)
     check_int(f"the number of {name}", len(kinds), 1, MAX_GROUPS)

@@ -15,7 +15,7 @@ from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.eviction.history import History
 from prefixkv.core.eviction.leases import Lease, Leases
 from prefixkv.core.eviction.passed import evict_passed, evict_unheld
-from prefixkv.core.eviction.queue import PlanList, WaitQueue
+from prefixkv.core.eviction.queue import WaitQueue
 from prefixkv.core.stats import Counters
 from prefixkv.errors import InvariantError
 
@@ -31,11 +31,10 @@ class Evictor:
         self.leases = leases
         self.history = History(tree.groups.block_size)
 
-    def evict_until_free(self, num_blocks: int, plan_list: PlanList | None) -> None:
-        """Every block that nothing holds can be had, and the caller has counted those."""
+    def evict_until_free(self, num_blocks: int) -> None:
+        """Every block that nothing holds can be had, and the caller has counted those and updated the queue."""
         tree, queue = self._tree, self._queue
         suspended: list[Lease] = []
-        queue.update(plan_list)
         while (num_lacking := num_blocks - tree.allocator.num_free) > 0:
             if tree.short_prompts:
                 node = next(iter(tree.short_prompts))

@@ -144,9 +144,7 @@ class Leases(CacheListener):
 
     def suspend_where(self, affected: Callable[[Content], bool]) -> list[Lease]:
         """With partial hits, a lease's last block can go on past its prompt, into media that the prompt lacks."""
-        leases = [
-            lease for lease in self.all if affected(lease._content) or (lease._last_node and affected(lease._last_node))
-        ]
+        leases = [each for each in self.all if affected(each._content) or affected(each._last_node or each._content)]
         for lease in leases:
             self.suspend(lease)
         return leases
@@ -163,6 +161,4 @@ class Leases(CacheListener):
 
     def first_to_go(self) -> Lease | None:
         """Find the lowest lease that ends in a leaf. Suspending any other would free nothing."""
-        return next(
-            (lease for lease in self._ranked if lease._last_node is not None and lease._last_node.is_leaf), None
-        )
+        return next((lease for lease in self._ranked if lease._last_node and lease._last_node.is_leaf), None)

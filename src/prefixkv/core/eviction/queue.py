@@ -11,7 +11,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Mapping
 from itertools import compress, filterfalse
 from operator import attrgetter, itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,14 +25,6 @@ from prefixkv.errors import InvariantError
 _PAST_ALL = b"\xff" * 64  # Sorts after any token or span that could follow in a key.
 _FIRST_COMPARED = 512  # Tokens. A path can be far longer than what any waiter shares of it.
 _FIRST, _END = itemgetter(0), attrgetter("end_column")
-
-
-class PlanList(NamedTuple):
-    """The list that `plan` was given. Each sequence is a `Content` with a `max_hit_length`."""
-
-    list_indices: Mapping[Any, int]
-    is_waiting: NDArray[np.bool_]
-    """For each list index, whether the sequence there holds nothing."""
 
 
 class WaitQueue:
@@ -49,23 +41,23 @@ class WaitQueue:
         self._locks: dict[Content, list[Node]] = {}
         self._order: list[Content] = []  # Those with locks, by list index, and perhaps some former ones.
 
-    def update(self, plan_list: PlanList | None) -> None:
-        """Take in the list of the plan that is about to evict. Python code runs only for those who came or went."""
-        count = 0 if plan_list is None else int(np.count_nonzero(plan_list.is_waiting))
-        if plan_list is None or not count:
+    def update(self, list_indices: Mapping[Any, int], is_waiting: NDArray[np.bool_] | None) -> None:
+        """Take in the list of the plan that is about to evict, with a mask of those that hold nothing, if any may.
+
+        Each sequence is a `Content` with a `max_hit_length`. Python code runs only for those who came or went.
+        """
+        if is_waiting is None or not (count := int(np.count_nonzero(is_waiting))):
             if self._list_indices:
                 self.unlock_all()
                 self._list_indices = {}
-        elif plan_list.list_indices is not self._list_indices or count != self._num_waiting:
-            self._list_indices, self._num_waiting = plan_list.list_indices, count
+        elif list_indices is not self._list_indices or count != self._num_waiting:
+            self._list_indices, self._num_waiting = list_indices, count
             self._first_waiters.clear()
-            for waiter in filterfalse(
-                self.waiters.__contains__, compress(plan_list.list_indices, plan_list.is_waiting.tolist())
-            ):
+            for waiter in filterfalse(self.waiters.__contains__, compress(list_indices, is_waiting.tolist())):
                 self._add(waiter, waiter.max_hit_length)
-            for waiter in list(filterfalse(plan_list.list_indices.__contains__, self._locks)):
+            for waiter in list(filterfalse(list_indices.__contains__, self._locks)):
                 self._unlock(waiter)
-            self._order = sorted(self._locks, key=plan_list.list_indices.__getitem__)
+            self._order = sorted(self._locks, key=list_indices.__getitem__)
 
     def discard(self, waiter: Content) -> None:
         """It was admitted or closed, or its tokens changed. If it still waits, the next `update` finds it again."""
@@ -96,13 +88,13 @@ class WaitQueue:
         if not self._list_indices:
             return False
         keys, (path, low) = self._keys, self._locate(node)
-        high, first_waiter, has_pinned = low, None, False
+        high, first_waiter, has_locked = low, None, False
         while True:
             shared, waiter = max(
                 self._nearest(range(low - 1, -1, -1), path), self._nearest(range(high, len(keys)), path), key=_FIRST
             )
             if waiter is None or shared <= after_column * self._tree.groups.block_size:
-                return has_pinned
+                return has_locked
             prefix, inner_low, inner_high = path.scope.key + path.key(0, shared), low, high
             low, high = bisect_left(keys, prefix), bisect_left(keys, prefix + _PAST_ALL)
             if (low, high) == (inner_low, inner_high):
@@ -116,7 +108,7 @@ class WaitQueue:
                 for column in self._hit_ends(waiter, node, shared):
                     if column > after_column:
                         self._lock(node, column, first_waiter)
-                        has_pinned = True
+                        has_locked = True
 
     def give_way(self) -> Node | None:
         """Unlock a node of the last waiter that has any. Returns it, unless its end is wanted for another reason."""
@@ -128,10 +120,8 @@ class WaitQueue:
             del self._locks[self._order.pop()]
         del self.locked_for[last]
         self._tree.unlock(last, None)
-        if last.is_evictable:
-            self.protect(
-                last, last.start_column, before_index=self._list_indices[waiter]
-            )  # The list may have changed since.
+        if last.is_evictable:  # The list may have changed since it was locked.
+            self.protect(last, last.start_column, before_index=self._list_indices[waiter])
         return last if last.is_evictable else None
 
     def _add(self, waiter: Content, limit: int) -> None:

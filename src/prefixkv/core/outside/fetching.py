@@ -74,7 +74,7 @@ class TierFetcher:
         self._parts, self._ledger, self._saver, self._client = parts, ledger, saver, client
         self._block_size = parts.tree.groups.block_size
         self._claims = Claims()
-        self._loads: dict[Load, None] = {}
+        self._loads: dict[Load, int] = {}  # With the first column that each brings.
         self._fetches: WeakKeyDictionary[SequenceState, _Fetch] = WeakKeyDictionary()
 
     @property
@@ -150,13 +150,13 @@ class TierFetcher:
         table.matrix()[missing] = blocks = as_numpy(allocate(count))
         self._saver.spill()  # Before the load that overwrites them.
         load.table.extend(table.ids)
-        self._loads[load] = None
-        self._claims.add(load, match.num_tokens // self._block_size)
+        self._loads[load] = match.num_tokens // self._block_size
+        self._claims.add(load, self._loads[load])
 
         def finish(has_arrived: NDArray[np.bool_]) -> None:
             self._parts.counters.loaded_blocks += int(np.count_nonzero(has_arrived))
-            self._claims.discard(load)
             del self._loads[load]
+            self._claims = Claims(self._loads.items())
             fetch.stage, fetch.expected_hit_length = "done", load.finish(tuple(each[~has_arrived] for each in missing))
             if state.is_closed and self._client is not None:
                 self._client.note_abandoned_load()

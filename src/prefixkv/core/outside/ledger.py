@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from prefixkv.core.outside.tier_keys import Tags
 
 Kind = Literal["save", "lookup", "load", "touch", "spill", "drop", "forget"]
+OnFinish = Callable[[NDArray[np.bool_]], None]  # It is given the result for each key.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -40,34 +41,22 @@ class Transfer:
         return self.kind in ("save", "lookup", "load")
 
 
-class Awaited(NamedTuple):
-    transfer: Transfer
-    on_finish: Callable[[NDArray[np.bool_]], None]
-
-
 class Ledger:
     def __init__(self) -> None:
         self.queue: list[Transfer] = []
-        self.awaited: dict[int, Awaited] = {}
+        self.awaited: dict[int, tuple[Transfer, OnFinish]] = {}
         self.num_awaited = {"save": 0, "lookup": 0, "load": 0}
         self._ids = count()
 
     def post(
-        self,
-        kind: Kind,
-        keys: list[bytes],
-        tags: Tags,
-        blocks: NDArray[np.int32] | None = None,
-        reused: list[bool] | None = None,
-        on_finish: Callable[[NDArray[np.bool_]], None] | None = None,
-    ) -> None:
-        """Queue a transfer. `on_finish` gets its result for each key."""
-        blocks = np.empty(0, np.int32) if blocks is None else blocks.copy()
-        transfer = Transfer(next(self._ids), kind, keys, blocks, tags, reused or [])
+        self, kind: Kind, keys: list[bytes], tags: Tags, blocks: Any = (), on_finish: OnFinish | None = None
+    ) -> Transfer:
+        transfer = Transfer(next(self._ids), kind, keys, np.array(blocks, np.int32), tags)
         self.queue.append(transfer)
         if on_finish is not None:
-            self.awaited[transfer.id] = Awaited(transfer, on_finish)
+            self.awaited[transfer.id] = transfer, on_finish
             self.num_awaited[kind] += 1
+        return transfer
 
     def finish(self, transfer_id: int, results: NDArray[np.bool_]) -> None:
         transfer, on_finish = self.awaited.pop(transfer_id)

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prefixkv.core.cache.listener import CacheListener, Dependency
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.outside.ledger import Ledger
-from prefixkv.core.outside.tier_keys import BlockNames, NamedBlocks, name_blocks, tag
+from prefixkv.core.outside.tier_keys import name_blocks, tag
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.state import SequenceState
@@ -39,12 +39,17 @@ class TierClient:
 
 
 class Saver(CacheListener):
+    """It keeps the key and tags of each published block, by block id, so that a touch or an eviction hashes nothing.
+
+    The blocks of a partial node have none, nor have those that were published before tiers were attached.
+    """
+
     def __init__(self, parts: Parts, ledger: Ledger, client: TierClient | None) -> None:
-        self._parts = parts
-        self._ledger = ledger
-        self._client = client
-        self._names = BlockNames(parts.tree.allocator.num_blocks)
-        self._evicted: list[NamedBlocks] = []
+        self._parts, self._ledger, self._client = parts, ledger, client
+        num_blocks = parts.tree.allocator.num_blocks
+        self._keys, self._tags = np.zeros(num_blocks, "V32"), np.empty(num_blocks, object)
+        self._is_named, self._is_reused = np.zeros((2, num_blocks), bool)
+        self._evicted: list[NDArray[np.int32]] = []  # Since the last spill. Nothing is published until the next.
         self._has_spilled = False
         self.spills = client is not None
         self.notify_of_spill = None if client is None else client.hand_over
@@ -56,11 +61,13 @@ class Saver(CacheListener):
             return
         columns, groups = (table.matrix() != HOLE).nonzero()
         keys, tags = name_blocks(self._parts.model, publisher, (columns + column, groups))
-        self._names.assign(blocks, keys, tags)
+        ids = as_numpy(blocks)
+        self._keys[ids], self._tags[ids] = np.frombuffer(b"".join(keys), "V32"), np.fromiter(tags, object, len(tags))
+        self._is_named[ids], self._is_reused[ids] = True, False
         if not isinstance(publisher, SequenceState):  # They have just come from a tier.
             return
         allocator.hold(blocks)
-        self._ledger.post("save", keys, tags, as_numpy(blocks), on_finish=lambda _: allocator.release(blocks))
+        self._ledger.post("save", keys, tags, ids, on_finish=lambda _: allocator.release(blocks))
         # Parents should outlast these blocks in a tier. Touching them each time that the sequence has grown by
         # about an eighth keeps the cost per block constant.
         shift = max(0, column.bit_length() - 4)
@@ -68,10 +75,10 @@ class Saver(CacheListener):
             self.touch(publisher.table.columns(0, column), is_hit=False)
 
     def evicted(self, node: Node, column: int, table: BlockTable) -> None:
-        named = self._names.of(table)
-        self._names.is_named[named.blocks] = False
-        if named.keys and self.spills:
-            self._evicted.append(named)
+        ids = self._named_in(table)
+        self._is_named[ids] = False
+        if len(ids) and self.spills:
+            self._evicted.append(ids)
 
     def dropped(self, stale: list[Dependency], renamed: bool) -> None:
         client, models = self._client, [self._parts.model]
@@ -85,22 +92,23 @@ class Saver(CacheListener):
             client.hand_over()
 
     def touch(self, table: BlockTable, is_hit: bool) -> None:
-        named = self._names.of(table)
-        self._names.is_reused[named.blocks] |= is_hit
-        if named.keys:
-            self._ledger.post("touch", named.keys, named.tags)
+        if len(ids := self._named_in(table)):
+            self._is_reused[ids] |= is_hit
+            self._ledger.post("touch", self._keys[ids].tolist(), self._tags[ids].tolist())
 
     def spill(self) -> None:
-        """Queue a spill of what has been evicted since the last."""
         if self._evicted:
-            blocks, *lists = zip(*reversed(self._evicted))  # Children were evicted first.
-            keys, tags, reused = (list(chain.from_iterable(each)) for each in lists)
-            self._ledger.post("spill", keys, tags, np.concatenate(blocks), reused)
-            self._evicted.clear()
-            self._has_spilled = True
+            ids = np.concatenate(self._evicted[::-1])  # Children were evicted first.
+            transfer = self._ledger.post("spill", self._keys[ids].tolist(), self._tags[ids].tolist(), ids)
+            transfer.reused.extend(self._is_reused[ids].tolist())
+            self._evicted, self._has_spilled = [], True
 
     def end_plan(self) -> None:
         self.spill()
         has_spilled, self._has_spilled = self._has_spilled, False
         if has_spilled and self.notify_of_spill is not None:
             self.notify_of_spill()
+
+    def _named_in(self, table: BlockTable) -> NDArray[np.int32]:
+        ids = as_numpy(table.ids)
+        return ids.compress((ids != HOLE) & self._is_named[ids])

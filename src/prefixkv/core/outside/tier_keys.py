@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from hashlib import sha256
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.scheduling.holder import BlockHolder
-from prefixkv.core.values.arrays import Ints, as_numpy
 from prefixkv.core.values.digest import encode_scalar
 from prefixkv.core.values.hashing import block_keys
 
@@ -48,35 +45,3 @@ def _tags(model: str, holder: BlockHolder, columns: list[int]) -> Tags:
             tags = tags if media in tags else (*tags, media)
         result.append(tags)
     return result
-
-
-class NamedBlocks(NamedTuple):
-    """Published blocks with their names, parents first."""
-
-    blocks: NDArray[np.int32]
-    keys: list[bytes]
-    tags: Tags
-    reused: list[bool]
-
-
-class BlockNames:
-    """Keeps the key and tags of each published block, by block id, so that a touch or an eviction hashes nothing.
-
-    The blocks of a partial node have no name, nor have those that were published before tiers were attached.
-    """
-
-    def __init__(self, num_blocks: int) -> None:
-        self._keys = np.zeros(num_blocks, "V32")
-        self._tags = np.empty(num_blocks, object)  # A few tuples, shared by many blocks.
-        self.is_named = np.zeros(num_blocks, bool)
-        self.is_reused = np.zeros(num_blocks, bool)
-
-    def assign(self, blocks: Ints, keys: list[bytes], tags: Tags) -> None:
-        ids = as_numpy(blocks)
-        self._keys[ids], self._tags[ids] = np.frombuffer(b"".join(keys), "V32"), np.fromiter(tags, object, len(tags))
-        self.is_named[ids], self.is_reused[ids] = True, False
-
-    def of(self, table: BlockTable) -> NamedBlocks:
-        ids = as_numpy(table.ids)
-        ids = ids[(ids != HOLE) & self.is_named[ids]]
-        return NamedBlocks(ids, self._keys[ids].tolist(), self._tags[ids].tolist(), self.is_reused[ids].tolist())

@@ -48,7 +48,7 @@ class Transfers:
         """
         if transfer_id not in self._ledger.awaited:
             raise InvalidValueError(f"transfer {transfer_id!r} is not open: finish each save, lookup and load once")
-        keys = self._ledger.awaited[transfer_id].transfer.keys
+        keys = self._ledger.awaited[transfer_id][0].keys
         results = np.zeros(len(keys), bool) if succeeded is None else np.array(list(succeeded), bool)
         if results.shape != (len(keys),):
             raise InvalidValueError(f"transfer {transfer_id} has {len(keys)} keys, not {len(results)}")

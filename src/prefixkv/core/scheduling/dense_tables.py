@@ -53,7 +53,8 @@ def _build(batch: Batch, num_groups: int, width: int) -> NDArray[np.int32]:
     dense = np.zeros(len(batch.states) * stride, np.int32)
     with dense.data as flat:
         for at, state in zip(range(0, len(dense), stride), batch.states):
-            flat[at : at + len(state.table.ids)] = state.table.ids
+            ids = state.table.ids
+            flat[at : at + len(ids)] = ids
     if num_groups > 1:
         dense = dense.reshape(-1, num_groups).T.flatten()
     return np.maximum(dense, 0, out=dense)

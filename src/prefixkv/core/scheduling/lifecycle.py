@@ -113,11 +113,14 @@ class Lifecycle:
             state.retire()
 
     def _release_deferred(self) -> None:
-        for _, state, blocks in self.open_steps.pop_due():
-            if blocks is None:
-                state.retire()
+        entries, self.open_steps.deferred = self.open_steps.deferred, []
+        for entry in entries:
+            if any(step.status == "open" for step in entry.steps):
+                self.open_steps.deferred.append(entry)
+            elif entry.blocks is None:
+                entry.state.retire()
             else:
-                self._allocator.release(blocks)
+                self._allocator.release(entry.blocks)
 
     def _inherit_appends(self, state: SequenceState, copy: SequenceState) -> SequenceState:
         """An abort drops the step's sampled token from a copy of the sequence too."""

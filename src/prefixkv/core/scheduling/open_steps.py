@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from prefixkv.core.cache.groups import Range
@@ -19,8 +19,8 @@ class Claims:
 
     __slots__ = ("_by_key", "_unsorted")
 
-    def __init__(self) -> None:
-        self._unsorted: list[tuple[BlockHolder, int]] = []  # Most claims end before anyone asks.
+    def __init__(self, claims: Iterable[tuple[BlockHolder, int]] = ()) -> None:
+        self._unsorted = list(claims)  # Most claims end before anyone asks.
         self._by_key: dict[tuple[bytes, int, bytes], list[BlockHolder]] = {}
 
     def __bool__(self) -> bool:
@@ -28,11 +28,6 @@ class Claims:
 
     def add(self, holder: BlockHolder, column: int) -> None:
         self._unsorted.append((holder, column))
-
-    def discard(self, holder: BlockHolder) -> None:
-        self._unsorted = [claim for claim in self._unsorted if claim[0] is not holder]
-        remaining = {key: [each for each in holders if each is not holder] for key, holders in self._by_key.items()}
-        self._by_key = {key: holders for key, holders in remaining.items() if holders}
 
     def find_claimant(self, content: Content, column: int, block_size: int) -> BlockHolder | None:
         """Find a holder that is filling this column of `content`, and will publish it."""
@@ -134,10 +129,3 @@ class OpenSteps:
     def with_predecessors(self, state: SequenceState) -> list[SequenceState]:
         """List the states that its request had before preemptions and that are still in open steps, then `state`."""
         return [*(old for _, old, blocks in self.deferred if blocks is None and old.request is state.request), state]
-
-    def pop_due(self) -> list[Deferred]:
-        entries, self.deferred = self.deferred, []
-        due: list[Deferred] = []
-        for entry in entries:
-            (self.deferred if any(step.status == "open" for step in entry.steps) else due).append(entry)
-        return due

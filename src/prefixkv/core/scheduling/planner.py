@@ -16,7 +16,6 @@ from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.eviction.evictor import Evictor
-from prefixkv.core.eviction.queue import PlanList
 from prefixkv.core.scheduling.admission import AdmissionCost, admission_cost
 from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.scheduling.holder import BlockHolder
@@ -45,12 +44,6 @@ class Fetcher(Protocol):
 
 class Plan:
     """One walk over a batch, after which the sequence at list index i has the positions [starts[i], ends[i])."""
-
-    __slots__ = (
-        "_available", "_batch", "_budget", "_copying", "_evictor", "_fetcher", "_full_budget", "_groups", "_growth",
-        "_is_full", "_leaving", "_lifecycle", "_preemption", "_preempts", "_reserved", "_set_aside", "_stop", "_tree",
-        "admitted", "claims", "copies", "ends", "irregular", "num_running", "preempted", "starts", "starved", "waiting",
-    )  # fmt: skip
 
     def __init__(
         self, lifecycle: Lifecycle, evictor: Evictor, fetcher: Fetcher | None, batch: Batch, budget: int, preempts: bool
@@ -211,7 +204,7 @@ class Plan:
         slack = self._groups.count if cost.match.num_tokens % self._groups.block_size else 0
         has_begun = bool(self.preempted)  # Nobody comes before it, so the victims so far are its own.
         victims_from = at + 1 if has_begun or state.request.may_force_entry(len(state.tokens)) else len(self.starts)
-        has_preempted = self._make_room(at, cost.peak_blocks - spare, victims_from, slack=slack)
+        has_preempted = self._make_room(at, cost.peak_blocks - spare, victims_from, None, slack)
         if has_preempted and not has_begun:
             state.request.count_forced_entry(len(state.tokens))
         return has_preempted
@@ -322,23 +315,19 @@ class Plan:
 
     def _allocate(self, count: int) -> Ints:
         if count > self._tree.allocator.num_free:
-            self._evictor.evict_until_free(count, self._list_for_eviction())
+            batch, holders = self._batch, self._lifecycle.holders
+            if self.preempted:
+                batch = self._lifecycle.batch_of(list(map(self.preempted.get, range(len(batch.states)), batch.states)))
+            if self.num_running == len(batch.states):
+                holders.queue.update({}, None)
+            else:  # Eviction spares what those that wait would hit.
+                holders.queue.update(batch.list_indices, holders.rows.num_planned.obj[batch.row_numbers] == 0)
+            self._evictor.evict_until_free(count)
         return self._tree.allocator.allocate(count)
-
-    def _list_for_eviction(self) -> PlanList | None:
-        """Describe the list, so that what its waiters would hit is spared. Returns `None` if all of it runs."""
-        batch, rows = self._batch, self._lifecycle.holders.rows
-        if self.num_running == len(batch.states):
-            return None
-        if self.preempted:
-            batch = self._lifecycle.batch_of(list(map(self.preempted.get, range(len(batch.states)), batch.states)))
-        return PlanList(batch.list_indices, rows.num_planned.obj[batch.row_numbers] == 0)
 
     # Too few blocks
 
-    def _make_room(
-        self, at: int, num_lacking: int, victims_from: int, tail: Ints | None = None, slack: int = 0
-    ) -> bool:
+    def _make_room(self, at: int, num_lacking: int, victims_from: int, tail: Ints | None, slack: int = 0) -> bool:
         """Make a sequence that lacks blocks wait, preempt one victim for it, or starve it, in that order.
 
         Returns whether it should try again. `tail` is its last column, if it needs a copy of that. It could do with

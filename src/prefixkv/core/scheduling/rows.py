@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from prefixkv.core.values.arrays import Numbers
+from prefixkv.core.values.arrays import Numbers, Positions
 
 
 class Rows:
@@ -20,22 +18,17 @@ class Rows:
     """The value of `num_computed` from which a commit has something to publish or release."""
 
     def __init__(self) -> None:
-        self._unused: list[int] = []
-        self._num_rows = 0
-        self._bind(np.zeros((6, 64), np.int64))
+        self.unused: list[int] = []
+        self._grow(np.zeros((6, 0), np.int64))
 
     def add(self) -> int:
-        if self._unused:
-            return self._unused.pop()
-        if self._num_rows == self._fields.shape[1]:
-            self._bind(np.concatenate([self._fields, np.zeros_like(self._fields)], axis=1))
-        self._num_rows += 1
-        return self._num_rows - 1
+        if not self.unused:
+            self._grow(self._fields)
+        return self.unused.pop()
 
-    def remove(self, row: int) -> None:
-        self._unused.append(row)
-
-    def _bind(self, fields: Any) -> None:
-        self._fields, views = fields, [field.data for field in fields]
+    def _grow(self, old: Positions) -> None:
+        self._fields: Positions = np.concatenate([old, np.zeros((6, old.shape[1] or 64), np.int64)], axis=1)
+        self.unused += reversed(range(old.shape[1], self._fields.shape[1]))
+        views = [field.data for field in self._fields]
         self.length, self.last_token, self.num_planned, self.num_computed = views[:4]
         self.writable_end, self.next_update_position = views[4:]

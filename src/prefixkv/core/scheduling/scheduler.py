@@ -37,16 +37,13 @@ class Scheduler:
         self._rows = holders.rows
         self._groups = groups = holders.tree.groups
         self._num_blocks = holders.tree.allocator.num_blocks
-        self._max_sure_length = self._num_blocks // groups.count * groups.block_size  # Up to here, any sequence fits.
+        self._safe_length = self._num_blocks // groups.count * groups.block_size  # Up to here, any sequence fits.
         self._tables = DenseTables(groups, holders.table_changes)
         self._layout_class, self._windows = layout_class(groups.kinds)
 
     def check_capacity(self, length: int, unsplittable: list[Range], state: SequenceState | None = None) -> None:
         """Raise if a sequence could not run even in an empty pool."""
-        if (
-            length > self._max_sure_length
-            and (peak := self._groups.peak_blocks(length, unsplittable)) > self._num_blocks
-        ):
+        if length > self._safe_length and (peak := self._groups.peak_blocks(length, unsplittable)) > self._num_blocks:
             raise CapacityError(
                 f"a sequence of {length} tokens needs {peak} blocks at once, and the pool has {self._num_blocks}: "
                 "shorten or close it, or use a larger pool",
@@ -67,7 +64,7 @@ class Scheduler:
             return step, self._decode_layout(step), None, None, None
 
         lengths = rows.length.obj[row_numbers]
-        if undecided and lengths.item(lengths.argmax()) > self._max_sure_length:
+        if undecided and lengths.item(lengths.argmax()) > self._safe_length:
             for state in map(batch.states.__getitem__, undecided):
                 if state.num_planned < len(state.tokens):
                     self.check_capacity(len(state.tokens), state.unsplittable_ranges(), state)

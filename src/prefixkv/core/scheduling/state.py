@@ -223,7 +223,7 @@ class SequenceState(BlockHolder):
 
     def retire(self) -> None:
         self.release()
-        self.rows.remove(self.row)
+        self.rows.unused.append(self.row)
         del self.holders.all[self]
 
     def _copy_tokens(self, request: RequestInfo, is_victim: bool) -> SequenceState:

@@ -73,15 +73,15 @@ def fill(counts: Numbers, ids: Ints, value: int) -> None:
             counts[each] = value
 
 
-def add(counts: Numbers, ids: Ints, amount: int) -> int:
-    """Add `amount` to the counts at the distinct `ids`, and return how many were below `amount` before."""
+def add(counts: Numbers, ids: Ints, amount: int, limit: int = 0) -> int:
+    """Add `amount` to the counts at the distinct `ids`, and return how many were below `limit` before."""
     if len(ids) > _FEW_BLOCKS:
         before = counts.obj[where := np.frombuffer(ids, np.int32).astype(np.intp)]
         counts.obj[where] = before + _AS_ARRAY[amount]
-        return int(np.count_nonzero(before < _AS_ARRAY[amount]))
+        return limit and int(np.count_nonzero(before < _AS_ARRAY[limit]))
     num_below = 0
     for each in ids:
-        if counts[each] < amount:
+        if counts[each] < limit:
             num_below += 1
         counts[each] += amount
     return num_below

@@ -88,7 +88,7 @@ class Content:
     def atomic_ranges(self) -> list[tuple[int, int]]:
         return [(span.start, span.end) for span in self.spans if span.atomic] if self.spans else []
 
-    def has_media(self, media: str | bytes | None) -> bool:
+    def has_media(self, media: object) -> bool:
         return any(span.digest == media for span in self.spans)
 
     def agrees_until(self, other: Content, limit: int) -> int:

@@ -25,12 +25,8 @@ PARTITIONS = [
     Partition([0] * (LEFT_BEHIND + 1), 1, 4),
     Partition([0] * SHARED + [1] * (LEFT_BEHIND - SHARED) + [2], 1, 1),
     # By turn or uses; by size, with first turns apart; and each category alone.
-    Partition([category // _PER_TURN for category in _UNSHARED] + [len(_TURNS) + 1 + other for other in _OTHERS], 4, 8),
-    Partition(
-        [min(category, _PER_TURN + category % _PER_TURN) for category in _UNSHARED] + [2 * _PER_TURN for _ in _OTHERS],
-        4,
-        8,
-    ),
+    Partition([each // _PER_TURN for each in _UNSHARED] + [len(_TURNS) + 1 + other for other in _OTHERS], 4, 8),
+    Partition([min(each, _PER_TURN + each % _PER_TURN) for each in _UNSHARED] + [2 * _PER_TURN] * len(_OTHERS), 4, 8),
     Partition(list(range(LEFT_BEHIND + 1)), 8, 32),
 ]
 

@@ -36,19 +36,7 @@ _REWRITTEN = 512  # Chat templates often rewrite the end of the last turn: up to
 class Ghost:
     """Marks [start, end) of some prefix."""
 
-    __slots__ = (
-        "category",
-        "end",
-        "hashes",
-        "is_recent",
-        "length",
-        "resume",
-        "run",
-        "since",
-        "start",
-        "uses",
-        "wait_id",
-    )
+    __slots__ = ("category", "end", "hashes", "is_recent", "length", "resume", "run", "since", "start", "uses", "wait")
 
     def __init__(self, hashes: array[int], start: int) -> None:
         self.hashes = hashes
@@ -58,7 +46,7 @@ class Ghost:
         self.uses = 1  # Requests that have had it.
         self.resume = 0  # A match to this mark is a next turn; a shorter one is a branch.
         self.length = 0  # Of the last sequence that ended in it, in tokens.
-        self.wait_id: int | None = None  # Its wait, if it is not in use.
+        self.wait: int | None = None  # The id of its wait, if it is not in use.
         self.since = 0  # When that began.
         self.is_recent = False  # Whether LRU would have it in the cache.
         self.run: CachedRun | None = None  # The cached run at its end, if the policy has one.
@@ -106,9 +94,9 @@ class Ghosts:
         upper = self._take_front(ghost, at, now)
         if upper is not ghost:
             ghost.category, ghost.run = LEFT_BEHIND, None
-            if ghost.wait_id is not None:
-                self._hazards.end(ghost.wait_id, now, 0)
-                ghost.wait_id = self._hazards.begin(LEFT_BEHIND, ghost.since, _weight(ghost), now)
+            if ghost.wait is not None:
+                self._hazards.end(ghost.wait, now, 0)
+                ghost.wait = self._hazards.begin(LEFT_BEHIND, ghost.since, _weight(ghost), now)
         upper.hashes += hashes[at:]
         upper.end = len(hashes)
         self._classify(upper, known, length)
@@ -128,14 +116,14 @@ class Ghosts:
     def _take_front(self, ghost: Ghost, at: int, now: int) -> Ghost:
         """Count a hit on `ghost` up to mark `at`, and return a ghost for that part. The rest stays as it was."""
         if at == ghost.end:
-            if ghost.wait_id is not None:
-                self._hazards.end(ghost.wait_id, now, 1)
-            ghost.wait_id = ghost.run = None
+            if ghost.wait is not None:
+                self._hazards.end(ghost.wait, now, 1)
+            ghost.wait = ghost.run = None
             ghost.uses += 1
             return ghost
         start, tokens = ghost.start, MARKS[ghost.end] - MARKS[at]
-        if ghost.wait_id is not None:
-            self._hazards.hit_part(ghost.wait_id, now, 1 - tokens / (MARKS[ghost.end] - MARKS[start]))
+        if ghost.wait is not None:
+            self._hazards.hit_part(ghost.wait, now, 1 - tokens / (MARKS[ghost.end] - MARKS[start]))
         front = ghost.hashes[: at - start]
         ghost.hashes, ghost.start = ghost.hashes[at - start :], at
         self._by_hash[ghost.hashes[0]] = ghost
@@ -164,9 +152,9 @@ class Ghosts:
         """A sequence has let go of these, so their waits begin."""
         for ghost in reversed(path):
             if ghost.hashes:
-                if ghost.wait_id is not None:
-                    self._hazards.end(ghost.wait_id, now, 0)
-                ghost.wait_id, ghost.since = self._hazards.begin(ghost.category, now, _weight(ghost), now), now
+                if ghost.wait is not None:
+                    self._hazards.end(ghost.wait, now, 0)
+                ghost.wait, ghost.since = self._hazards.begin(ghost.category, now, _weight(ghost), now), now
                 self._touch(ghost)
 
     def _touch(self, ghost: Ghost) -> None:
@@ -193,9 +181,9 @@ class Ghosts:
             self._older_tokens -= tokens
             if self._by_hash.get(ghost.hashes[0]) is ghost:
                 del self._by_hash[ghost.hashes[0]]
-            if ghost.wait_id is not None:
-                self._hazards.end(ghost.wait_id, now, 0)
-            ghost.hashes, ghost.wait_id, ghost.run = array("Q"), None, None
+            if ghost.wait is not None:
+                self._hazards.end(ghost.wait, now, 0)
+            ghost.hashes, ghost.wait, ghost.run = array("Q"), None, None
 
 
 def _weight(ghost: Ghost) -> float:

@@ -63,21 +63,21 @@ class Hazards:
             self._starts.append(start)
             self._weights.append(weight)
             return len(self._categories) - 1
-        wait_id = self._free.pop()
-        self._categories[wait_id], self._starts[wait_id], self._weights[wait_id] = category, start, weight
-        return wait_id
+        wait = self._free.pop()
+        self._categories[wait], self._starts[wait], self._weights[wait] = category, start, weight
+        return wait
 
-    def end(self, wait_id: int, now: int, share_hit: float) -> None:
-        weight = self._weights[wait_id]
-        self._ended.extend((self._categories[wait_id], now - self._starts[wait_id], weight, weight * share_hit))
-        self._weights[wait_id] = 0
-        self._free.append(wait_id)
+    def end(self, wait: int, now: int, share_hit: float) -> None:
+        weight = self._weights[wait]
+        self._ended.extend((self._categories[wait], now - self._starts[wait], weight, weight * share_hit))
+        self._weights[wait] = 0
+        self._free.append(wait)
 
-    def hit_part(self, wait_id: int, now: int, share: float) -> None:
+    def hit_part(self, wait: int, now: int, share: float) -> None:
         """End the wait of a share of the run. The rest waits on."""
-        weight = self._weights[wait_id] * share
-        self._ended.extend((self._categories[wait_id], now - self._starts[wait_id], weight, weight))
-        self._weights[wait_id] -= weight
+        weight = self._weights[wait] * share
+        self._ended.extend((self._categories[wait], now - self._starts[wait], weight, weight))
+        self._weights[wait] -= weight
 
     def forget(self, keep: float) -> None:
         self._waited *= keep
