@@ -1,8 +1,25 @@
 """Shorthand for the small cases: block size 4, and `ids(1, 9)` for the tokens 1 to 9."""
 
-from prefixkv import BlockManager
+from dataclasses import dataclass
+
+from prefixkv import BlockManager, GroupKind
 
 P = 99  # A placeholder id.
+
+
+@dataclass(frozen=True)
+class Stepped(GroupKind):
+    """A kind that the library does not know, with no more than it must define: a query reads two steps of `size`."""
+
+    size: int
+    name = "stepped"
+
+    @property
+    def key_field(self):
+        return f"stepped {self.size}"
+
+    def first_position(self, query):
+        return (query // self.size - 1) * self.size * (query >= self.size)
 
 
 def ids(first, last):
@@ -49,5 +66,5 @@ def hit(manager, prompt, **options):
 
 def press(manager, blocks):
     """Hold so many blocks at once, and free them again."""
-    with manager.open([7777] * (4 * blocks // len(manager.windows)), store=False) as seq:
+    with manager.open([7777] * (4 * blocks // len(manager.groups)), store=False) as seq:
         assert run(manager, seq).ready == [seq]

@@ -13,6 +13,7 @@ import torch
 from prefixkv import Adapter, BlockManager, InvalidTypeError, InvalidValueError, Media, Prompt, StateError
 from prefixkv.tiers import Tiers, TierWorker
 from prefixkv.tiers._dispatcher import Dispatcher
+from tests.core.helpers import Stepped
 from tests.tiers.rig import Rig, files, fill, ids, logged, make_pool, until
 
 PROMPT = ids(1, 13)
@@ -335,6 +336,7 @@ def test_a_bad_option_is_named_and_changes_nothing(options, error, cause):
         ({"block_size": 8}, InvalidValueError, "block_size=4"),
         ({"num_blocks": 9}, InvalidValueError, "num_blocks=8"),
         ({"windows": (8,)}, InvalidValueError, "windows"),
+        ({"groups": [Stepped(8)]}, InvalidValueError, "windows"),
         ({"prefix_cache": False}, StateError, "prefix_cache"),
     ],
 )

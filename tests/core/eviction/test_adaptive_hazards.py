@@ -4,7 +4,7 @@ from bisect import bisect_right
 import numpy as np
 import pytest
 
-from prefixkv.core.eviction.adaptive.hazards import AGES, Partition, Hazards
+from prefixkv.core.eviction.adaptive.hazards import AGES, Hazards, Partition
 
 
 def learn(gap_of_category, steps=3000):

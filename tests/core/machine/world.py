@@ -10,15 +10,17 @@ from weakref import WeakKeyDictionary
 
 import pytest
 
-from prefixkv import Adapter, BlockManager, CapacityError, Media, Prompt, StateError
+from prefixkv import Adapter, BlockManager, CapacityError, Full, Media, Prompt, StateError, Window
 from prefixkv.core.cache.matching import match_prefix
 from prefixkv.core.eviction.choice import POLICIES
+from tests.core.helpers import Stepped
 from tests.core.machine.oracle import Cached, count_blocks_read, count_fewest_blocks, first_read
 from tests.core.machine.shadow import Device, Mirror, Truth, published
 
 ADAPTERS = [None] * 6 + [Adapter("a", 1), Adapter("a", 2), Adapter("b", 1)]
 SALTS = [None] * 7 + ["a"]
 IMAGES = [b"A", b"B"]
+LOCAL_KINDS = {"window": Window, "stepped": Stepped}
 
 ACTIONS = {
     "open": 10, "plan": 22, "commit": 16, "decode": 10, "sample": 8, "abort": 2, "append": 4, "append_unknown": 2,
@@ -41,14 +43,14 @@ class World:
         self.size = size = rng.choice([1, 2, 2, 3, 4, 4, 8])
         window, other = rng.randint(1, 3 * size), rng.randint(1, 2 * size)
         windows = rng.choice([(None,), (None,), (window,), (None, window), (window, None, other), (None, None)])
-        self.groups = [("window" if each else "full", each) for each in windows]
+        self.groups = [(rng.choice(list(LOCAL_KINDS)) if each else "full", each) for each in windows]
         blocks = rng.choice([3, 6, 9, 14, 24, 400]) * len(self.groups) + rng.randint(0, 1)
         self.now = 0
         self.caches = rng.randint(0, 19) < 19
         self.manager = BlockManager(
             blocks,
             size,
-            windows=windows,
+            groups=[LOCAL_KINDS[kind](size) if size else Full() for kind, size in self.groups],
             eviction=rng.choice(list(POLICIES)),
             partial_hits=(partial_hits := rng.randint(0, 2) == 2),
             prefix_cache=self.caches,
