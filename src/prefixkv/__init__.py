@@ -1,6 +1,6 @@
 """A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch."""
 
-from prefixkv.core.cache.kinds import Full, GroupKind, Window
+from prefixkv.core.cache.kinds import Chunked, Full, GroupKind, Window
 from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.explain import Explanation
@@ -35,6 +35,7 @@ __all__ = [
     "BlocksStored",
     "CachedRun",
     "CapacityError",
+    "Chunked",
     "Events",
     "EvictionPolicy",
     "Explanation",

@@ -8,7 +8,18 @@ import msgspec
 import pytest
 import zmq
 
-from prefixkv import Adapter, InvalidTypeError, InvalidValueError, Media, Prompt, StateError, digest
+from prefixkv import (
+    Adapter,
+    Chunked,
+    Full,
+    InvalidTypeError,
+    InvalidValueError,
+    Media,
+    Prompt,
+    StateError,
+    Window,
+    digest,
+)
 from prefixkv.observe import EventPublisher
 from prefixkv.observe._sender import Sender
 from tests.core.helpers import ids, make, press, warm
@@ -91,6 +102,16 @@ def test_the_wire_format(replay):
         {"type": "BlockRemoved", "block_hashes": hashes[2:], "medium": "GPU", "group_idx": 0},
     ]
     assert b"the secret" not in batches[1][2] and b"the secret".hex().encode() not in batches[1][2]
+
+
+def test_each_group_is_reported_with_its_kind(replay):
+    manager = make(groups=(Chunked(8), Window(6), Full()))
+    warm(manager, ids(1, 5))
+    with EventPublisher(manager, ANY_PORT, replay_endpoint=ANY_PORT) as publisher:
+        publisher.publish()
+        stored = events_of(replay(publisher, 0))[1:]
+    kinds = [(event["kv_cache_spec_kind"], event["kv_cache_spec_sliding_window"]) for event in stored]
+    assert kinds == [("chunked_local_attention", None), ("sliding_window", 6), ("full_attention", None)]
 
 
 @pytest.mark.parametrize("name", ["\ud800", 2**70])

@@ -3,7 +3,7 @@ import pickle
 import numpy as np
 import pytest
 
-from prefixkv import BlockManager, Full, InvalidTypeError, InvalidValueError, StateError, Window
+from prefixkv import BlockManager, Chunked, Full, InvalidTypeError, InvalidValueError, StateError, Window
 from tests.core.helpers import Stepped, hit, ids, make, run, start, warm
 
 
@@ -25,8 +25,9 @@ def test_groups_and_windows_are_two_spellings_of_one_manager():
 
 
 def test_a_tier_tells_kinds_apart():
-    keys = [key for kind in (Full(), Window(6), Window(7), Stepped(6)) for key in saved_keys(groups=[kind])]
-    assert len(keys) == len(set(keys)) == 4
+    kinds = Full(), Window(6), Window(7), Chunked(6), Chunked(7)
+    keys = [key for kind in kinds for key in saved_keys(groups=[kind])]
+    assert len(keys) == len(set(keys)) == 5
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,7 @@ def test_bad_groups_are_refused(options, error, cause):
         BlockManager(8, **options)
 
 
-@pytest.mark.parametrize("kind", [Window(1), Window(5), Stepped(3)])
+@pytest.mark.parametrize("kind", [Window(1), Window(5), Chunked(1), Chunked(6), Stepped(3)])
 def test_the_answers_of_a_kind_agree_with_each_other(kind):
     firsts = [kind.first_position(query) for query in range(60)]
     assert kind.first_position(np.arange(60)).tolist() == firsts == sorted(firsts)

@@ -10,6 +10,8 @@ import numpy as np
 def first_read(group, position):
     """The first position that a query reads. A group is the name of its kind, and a size."""
     kind, size = group
+    if kind == "chunked":
+        return position // size * size
     if kind == "stepped":
         return max(0, position - position % size - size)
     return max(0, position - size + 1) if kind == "window" else 0

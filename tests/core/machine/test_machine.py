@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from prefixkv import InvariantError, Window
+from tests.core.helpers import Stepped
 from tests.core.machine.long_run import constant_hash, large_scale_paths, run_episode
 from tests.core.machine.world import ACTIONS, World
 
@@ -58,6 +59,10 @@ PLANTED_BUGS = {
     "a shared tail written in place": ("scheduling.planner.Plan._shared_tail", lambda *args: None),
     "blocks released inside an open step": ("scheduling.open_steps.OpenSteps.defer", lambda *args: False),
     "a hit where the window is gone": ("cache.matching._can_resume", lambda *args: True),
+    "a chunk taken for a shorter window": (
+        "cache.kinds.Chunked.first_position",
+        lambda self, query: Window(max(1, self.size - 1)).first_position(query),
+    ),
     "a lent table patched": ("scheduling.dense_tables._Buffer.is_lent", lambda self: False),
     "a merged duplicate leaked": ("scheduling.holder.BlockHolder._release_after_open_steps", lambda *args: None),
     "waiting on nothing": ("scheduling.planner.Plan._find_claimant", lambda self, state, column: state),
@@ -119,6 +124,11 @@ LOST_HITS = {
     "a leaf's last window evicted first": (
         *wrapped("eviction.passed._evict", lambda f, tree, node, n, end: f(tree, node, n, end and end + 3)),
         "made useless",
+    ),
+    "a chunk kept until the next one ends": (
+        "cache.kinds.Chunked.first_position",
+        Stepped.first_position,
+        "other blocks than it reads|was missed|was refused",
     ),
     "a window too long": (
         *wrapped("cache.kinds.Window.first_position", lambda f, self, query: f(Window(self.size + 1), query)),

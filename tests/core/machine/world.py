@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import pytest
 
-from prefixkv import Adapter, BlockManager, CapacityError, Full, Media, Prompt, StateError, Window
+from prefixkv import Adapter, BlockManager, CapacityError, Chunked, Full, Media, Prompt, StateError, Window
 from prefixkv.core.cache.matching import match_prefix
 from prefixkv.core.eviction.choice import POLICIES
 from tests.core.helpers import Stepped
@@ -20,7 +20,7 @@ from tests.core.machine.shadow import Device, Mirror, Truth, published
 ADAPTERS = [None] * 6 + [Adapter("a", 1), Adapter("a", 2), Adapter("b", 1)]
 SALTS = [None] * 7 + ["a"]
 IMAGES = [b"A", b"B"]
-LOCAL_KINDS = {"window": Window, "stepped": Stepped}
+LOCAL_KINDS = {"window": Window, "chunked": Chunked, "stepped": Stepped}
 
 ACTIONS = {
     "open": 10, "plan": 22, "commit": 16, "decode": 10, "sample": 8, "abort": 2, "append": 4, "append_unknown": 2,

@@ -74,6 +74,30 @@ class Window(GroupKind):
         return range(0)
 
 
+@dataclass(frozen=True)
+class Chunked(GroupKind):
+    """Chunked local attention: positions fall into chunks of `size`, and a query reads its own chunk up to itself."""
+
+    size: int
+    name = "chunked_local_attention"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", check_int("a chunk's size", self.size, 1))
+
+    @property
+    def key_field(self) -> str:
+        return f"chunked {self.size}"
+
+    def first_position(self, query: Any) -> Any:
+        return query - query % self.size
+
+    def first_query_from(self, position: int) -> int:
+        return position + -position % self.size
+
+    def peak_queries(self, length: int) -> range:
+        return range(self.size - 1, length, self.size)
+
+
 Kinds = tuple[GroupKind, ...]
 Windows = tuple[int | None, ...]
 DEFAULT_WINDOWS: Windows = (None,)
