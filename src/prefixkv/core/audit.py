@@ -74,7 +74,9 @@ def _check_state(parts: Parts, state: SequenceState) -> None:
     table, rows, num_computed, num_planned = state.table, state.rows, state.num_computed, state.num_planned
     size = table.groups.block_size
     _require(0 <= num_computed <= num_planned <= len(state.tokens), "a sequence's positions are out of order")
-    _require(not (state.is_admitted and state in parts.queue.waiters), "a running sequence is in the queue")
+    if state in parts.queue.waiters:
+        key = state.scope.key + state.key(0, limit := state.max_hit_length)
+        _require(not state.is_admitted and parts.queue.waiters[state] == (key, limit), "the wait queue is stale")
     _require(num_computed == num_planned or parts.open_steps.containing(state), "planned tokens are in no step")
     in_row = rows.length[state.row], rows.last_token[state.row]
     _require(in_row == (len(state.tokens), state.tokens[-1]), "a sequence's row is stale")

@@ -124,3 +124,18 @@ def test_who_gives_way_follows_the_order_of_the_list_as_it_changes():
         assert cached(manager, A, C) == [8, 4]
         press_before(manager, 5, c, twin, a)
         assert cached(manager, A, C) == [4, 4]
+
+
+def test_a_token_sampled_for_a_preempted_sequence_counts_towards_its_hit():
+    manager = make(6)
+    warm(manager, ids(101, 108))
+    with manager.open(ids(1, 8)) as waiter, manager.open(ids(201, 209), store=False) as other:
+        first = manager.plan([waiter])
+        waiter.preempt()
+        second = manager.plan([other, waiter], counts=[None, 0])  # It evicts, and so takes note of the waiter.
+        first.append([9])  # Now its second block can be hit too.
+        first.commit(), second.commit()
+        warm(manager, ids(301, 304))
+        other.append(ids(210, 213))
+        run(manager, other, waiter, counts=[None, 0])
+        assert [manager.probe(prompt).num_cached for prompt in (ids(1, 9), ids(301, 305))] == [8, 0]

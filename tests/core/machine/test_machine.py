@@ -67,7 +67,7 @@ PLANTED_BUGS = {
     "a merged duplicate leaked": ("scheduling.holder.BlockHolder._release_after_open_steps", lambda *args: None),
     "waiting on nothing": ("scheduling.planner.Plan._find_claimant", lambda self, state, column: state),
     "the queue unseen by eviction": ("eviction.queue.WaitQueue.protect", lambda *args, **options: False),
-    "a waiter's edits unseen": ("scheduling.state.SequenceState._tokens_changed", update_row),
+    "a waiter's edits unseen": ("scheduling.state.SequenceState.tokens_changed", update_row),
     "waiting for blocks that never come": ("scheduling.preemption.Preemption.promise_returning", lambda *args: True),
     "nobody preempted": ("scheduling.preemption.Preemption.choose_victim", lambda *args: None),
     "invalidation ignored": ("invalidation.drop", lambda *args: None),

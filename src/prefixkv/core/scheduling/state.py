@@ -160,7 +160,7 @@ class SequenceState(BlockHolder):
     def append(self, tokens: Ints, draft: bool = False, unknown: bool = False) -> None:
         start = len(self.tokens)
         self.tokens += tokens
-        self._tokens_changed()
+        self.tokens_changed()
         if unknown:
             self.unknown_positions += range(start, len(self.tokens))
         if draft and tokens:
@@ -171,13 +171,13 @@ class SequenceState(BlockHolder):
         for position, token in zip(self.unknown_positions, tokens):
             self.tokens[position] = token
         del self.unknown_positions[: len(tokens)]
-        self._tokens_changed()
+        self.tokens_changed()
         if self.is_admitted and self.num_computed >= self.rows.next_update_position[self.row]:
             self.advance()
 
     def truncate(self, length: int) -> None:
         del self.tokens[length:], self.unknown_positions[bisect_left(self.unknown_positions, length) :]
-        self._tokens_changed()
+        self.tokens_changed()
         self.drafts = [(start, min(end, length)) for start, end in self.drafts if start + 1 < length]
         del self.tier_keys[length // self.table.groups.block_size :]
         self.request.prompt_length = min(self.request.prompt_length, length)
@@ -188,6 +188,11 @@ class SequenceState(BlockHolder):
             self.tier_keys.clear()
             self.detach()
         self._release_after_open_steps(self.rewind(length))
+
+    def tokens_changed(self) -> None:
+        self.rows.length[self.row], self.rows.last_token[self.row] = len(self.tokens), self.tokens[-1]
+        if not self.is_admitted:
+            self.holders.queue.discard(self)
 
     def has_released_for(self, query: int) -> bool:
         """Whether it has released a block that the query at this position reads."""
@@ -230,11 +235,6 @@ class SequenceState(BlockHolder):
         copy = SequenceState(self.holders, self, request, self.publishes)
         copy.drafts, copy.unknown_positions, copy.is_victim = self.drafts[:], self.unknown_positions[:], is_victim
         return copy
-
-    def _tokens_changed(self) -> None:
-        self.rows.length[self.row], self.rows.last_token[self.row] = len(self.tokens), self.tokens[-1]
-        if not self.is_admitted:
-            self.holders.queue.discard(self)
 
     def _set_progress(self, num_planned: int, num_computed: int) -> None:
         rows, row = self.rows, self.row
