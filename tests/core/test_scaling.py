@@ -90,7 +90,7 @@ def test_a_chain_deeper_than_the_recursion_limit():
     assert manager.stats().free_blocks == 10_000
 
 
-def test_twins_and_dead_branches_leave_no_run_per_block():
+def test_twins_and_dead_branches_leave_no_node_per_block():
     def probe_after(twins, branches):
         manager = BlockManager(2_000, 4)
         batch = [manager.open([1, 1, 1]) for _ in range(twins)]

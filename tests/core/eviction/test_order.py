@@ -12,7 +12,7 @@ def cached(manager, *prompts):
     return [manager.probe(prompt).num_cached for prompt in prompts]
 
 
-def test_scraps_do_not_push_out_real_entries_and_children_go_first():
+def test_short_prompts_do_not_push_out_real_entries_and_children_go_first():
     manager = make(4)
     warm(manager, A)
     for token in range(100):

@@ -75,7 +75,7 @@ class World:
         self.epochs = Counter()
         self.seen = [([0] * size, [])]
         self.cached, self.num_removed = Cached(self.manager, self.device), 0
-        self.forced_entries = WeakKeyDictionary()  # The lengths at which each preempted others to be let in.
+        self.forced_entries = WeakKeyDictionary()  # The lengths at which each preempted others to be admitted.
         self.victims = set()  # Those that `plan` preempted, and that hold nothing since.
 
     def check(self):

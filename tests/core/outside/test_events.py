@@ -54,7 +54,7 @@ def test_eviction_invalidation_and_clear():
     assert cleared == AllCleared() and stored.block_hashes == manager.block_hashes(prompt) != hashes
 
 
-def test_a_stub_has_no_event():
+def test_a_partial_node_has_no_event():
     manager = make(2, partial_hits=True)
     events = manager.events()
     warm(manager, ids(1, 6))

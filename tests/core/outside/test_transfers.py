@@ -107,7 +107,7 @@ def test_invalidated_blocks_are_not_spilled(drop):
     assert kinds(queue) == ["drop"]
 
 
-def test_a_stub_is_not_spilled_under_its_blocks_earlier_name():
+def test_a_partial_node_is_not_spilled_under_its_blocks_earlier_name():
     manager, queue = attached(1, partial_hits=True)
     queue.enable_spills()
     saved(manager, ids(1, 4))

@@ -47,6 +47,7 @@ class Full(GroupKind):
     key_field = None
 
     def first_position(self, query: Any) -> Any:
+        """Return 0."""
         return query * 0
 
 
@@ -62,15 +63,19 @@ class Window(GroupKind):
 
     @property
     def key_field(self) -> int:
+        """Its size, as the `windows` argument spells it."""
         return self.size
 
     def first_position(self, query: Any) -> Any:
+        """Return the start of the window that ends at `query`."""
         return (query - self.size + 1) * (query >= self.size)
 
     def first_query_from(self, position: int) -> int:
+        """Return the query whose window starts at `position`."""
         return position + self.size - 1
 
     def peak_queries(self, length: int) -> range:
+        """List none: a window never shrinks."""
         return range(0)
 
 
@@ -86,15 +91,19 @@ class Chunked(GroupKind):
 
     @property
     def key_field(self) -> str:
+        """Text, so that it differs from a window of the same size."""
         return f"chunked {self.size}"
 
     def first_position(self, query: Any) -> Any:
+        """Return the start of the chunk in which `query` lies."""
         return query - query % self.size
 
     def first_query_from(self, position: int) -> int:
+        """Return the first start of a chunk from `position` on."""
         return position + -position % self.size
 
     def peak_queries(self, length: int) -> range:
+        """List the last query of each chunk."""
         return range(self.size - 1, length, self.size)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 
 class CachedRun(Protocol):
-    """Consecutive cached blocks, as a policy sees them. Hashable by identity; only `note` may be written.
+    """A node of the radix tree, as a policy sees it. Hashable by identity; only `note` may be written.
 
     A run can get shorter while a policy has it: at its end by eviction, at its start by a hit on a part of it.
     """
@@ -34,7 +34,7 @@ class CachedRun(Protocol):
 
     @property
     def last_used(self) -> int:
-        """A number that is higher for a run that a sequence let go of later."""
+        """A number that is higher for a run that a sequence unlocked later."""
 
 
 class ServedRequest(Protocol):
@@ -64,7 +64,7 @@ class ServedRequest(Protocol):
 
 
 class EvictionPolicy(ABC):
-    """Ranks the runs that nothing holds. Pass an instance as `BlockManager(eviction=...)`, one per manager.
+    """Ranks the runs that are evictable. Pass an instance as `BlockManager(eviction=...)`, one per manager.
 
     A policy only ranks. The manager takes what it needs from the end of the victim, or of a run that continues
     it, and falls back to LRU if a policy raises or names a run that it was not given. For ranks to agree, a
@@ -79,7 +79,7 @@ class EvictionPolicy(ABC):
 
     @abstractmethod
     def add(self, run: CachedRun, request: ServedRequest | None) -> None:
-        """`run` can now be evicted: `request` let go of it, or a lease did (`None`). Children come before parents."""
+        """`run` can now be evicted: `request` unlocked it, or a lease did (`None`). Children come before parents."""
 
     @abstractmethod
     def remove(self, run: CachedRun) -> None:

@@ -149,7 +149,7 @@ class Ghosts:
         ghost.end += len(hashes)
 
     def release(self, path: list[Ghost], now: int) -> None:
-        """A sequence has let go of these, so their waits begin."""
+        """A sequence has released these, so their waits begin."""
         for ghost in reversed(path):
             if ghost.hashes:
                 if ghost.wait is not None:

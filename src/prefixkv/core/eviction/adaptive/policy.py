@@ -28,7 +28,7 @@ class _Visit:
     path: list[Ghost]
     marks: int
     uses: int  # Of its last ghost, which has moved on if this differs.
-    released: int = -1  # When it last let go of its runs.
+    released: int = -1  # When it last unlocked its runs.
 
 
 class Adaptive(EvictionPolicy):
