@@ -47,7 +47,7 @@ def _find_reason(parts: Parts, content: Content, match: PrefixMatch) -> _Finding
     column, end = match.num_tokens // size, match.num_equal_columns * size
     if not parts.holders.use_cache:
         return "disabled", 0, "the prefix cache is disabled"
-    if match.num_tokens == _longest_possible(content, 1 if parts.tree.partial_hits else size):
+    if match.num_tokens == content.longest_possible_hit(1 if parts.tree.partial_hits else size):
         return "complete", match.num_tokens, "that is all that can be, since the end of a prompt is always computed"
     if any(holder.will_publish(content, (column + 1) * size) for holder in parts.holders.all):
         return "in_flight", match.num_tokens, f"the block at position {column * size} is still being computed or loaded"
@@ -66,15 +66,6 @@ def _find_reason(parts: Parts, content: Content, match: PrefixMatch) -> _Finding
     if continues and position:
         return "tokens", position, f"the tokens differ at position {position} from what is cached"
     return "never_seen", position, f"the tokens from position {position} on were never seen, or not lately"
-
-
-def _longest_possible(content: Content, unit: int) -> int:
-    """Return the hit if all of `content` were cached, in multiples of `unit` tokens."""
-    length = (len(content.tokens) - 1) // unit * unit
-    for start, end in reversed(content.atomic_ranges()):
-        if start < length < end:
-            length = start // unit * unit
-    return length
 
 
 def _divergence(node: Node | None, column: int, content: Content, size: int) -> tuple[int, int, bool]:

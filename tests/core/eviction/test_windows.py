@@ -1,6 +1,6 @@
 import pytest
 
-from prefixkv import CapacityError, Media, Prompt
+from prefixkv import CapacityError, Chunked, Full, Media, Prompt, Window
 from tests.core.helpers import hit, ids, make, press, run, start, warm
 
 HYBRID = (None, 4)
@@ -71,3 +71,26 @@ def test_truncating_to_where_the_window_is_gone_preempts():
         seq.truncate(10)
         assert (seq.num_computed, seq.num_blocks, seq.num_pending) == (0, 0, 10)
         assert run(manager, seq).positions.tolist() == [8, 9]
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "media", "partial_hits", "kept"),
+    [
+        (Chunked(16), 13, [], True, 12),
+        (Window(4), 14, [], True, 13),
+        (Window(4), 22, [Media(9, 13, b"x", atomic=True)], False, 8),
+    ],
+)
+def test_a_lease_keeps_the_blocks_from_which_its_own_prompt_resumes(kind, length, media, partial_hits, kept):
+    """The lease's last block reaches further than its prompt can hit."""
+    prompt = Prompt(ids(1, length), media=media)
+
+    def hit_after_pressure(is_leased):
+        manager = make(40, groups=(kind, Full()), partial_hits=partial_hits)
+        warm(manager, Prompt(ids(1, 40), media=media))
+        if is_leased:
+            manager.retain(prompt)
+        press(manager, manager.stats().free_blocks + 8)
+        return manager.probe(prompt).num_cached
+
+    assert (hit_after_pressure(False), hit_after_pressure(True)) == (0, kept)

@@ -118,8 +118,8 @@ class Leases(CacheListener):
             else:
                 wanted = _ANY_CHILD
         last = tree.lock(node, column)
-        if tree.groups.local and length == column * size and column > 1:
-            before_last = tree.lock(last, column - 1)  # The same prompt computes its last block, so it resumes there.
+        if tree.groups.local and 0 < (hit_end := content.longest_possible_hit(size) // size) < column:
+            before_last = tree.lock(last, hit_end)  # The same prompt computes its end again, so it resumes there.
             before_last.is_resume_point = True
             tree.unlock(before_last, None)
         self.suspend(lease)

@@ -88,6 +88,14 @@ class Content:
     def atomic_ranges(self) -> list[tuple[int, int]]:
         return [(span.start, span.end) for span in self.spans if span.atomic] if self.spans else []
 
+    def longest_possible_hit(self, unit: int) -> int:
+        """Return the hit, in multiples of `unit` tokens, that a request would get if all of this were cached."""
+        length = (len(self.tokens) - 1) // unit * unit
+        for start, end in reversed(self.atomic_ranges()):
+            if start < length < end:
+                length = start // unit * unit
+        return length
+
     def has_media(self, media: object) -> bool:
         return any(span.digest == media for span in self.spans)
 
