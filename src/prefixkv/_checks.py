@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Mapping
+from math import inf
 from numbers import Integral, Real
 from sys import float_info
 from typing import Any
+
+import numpy as np
 
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
@@ -45,7 +48,8 @@ def check_number(name: str, value: object, *, zero: bool = False, high: float = 
     number = value if isinstance(value, int) else float(value)  # An int can be too large for a float.
     if not (0 < number <= high or (zero and number == 0)):
         lowest = "at least" if zero else "above"
-        allowed = f"finite and {lowest} zero" if high == float_info.max else f"{lowest} 0 and at most {high:g}"
+        unbounded = {float_info.max: f"finite and {lowest} zero", inf: f"{lowest} zero"}
+        allowed = unbounded.get(high, f"{lowest} 0 and at most {high:g}")
         raise InvalidValueError(f"{name} must be {allowed}, not {describe(value)}")
     return float(min(number, float_info.max))
 
@@ -54,6 +58,19 @@ def check_type(name: str, value: object, *types: type) -> None:
     """Raise unless `value` is one of `types`. A bool does not pass for an int."""
     if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
         raise InvalidTypeError(f"{name} must be {' or '.join(t.__name__ for t in types)}, not {describe(value)}")
+
+
+def check_name(what: str, name: Any, *types: type) -> Any:
+    """Return `name` if it is an int or one of `types`. A numpy int becomes a plain one."""
+    if isinstance(name, np.integer):
+        return int(name)
+    check_type(what, name, *types, int)
+    return name
+
+
+def check_salt(salt: object) -> None:
+    if salt is not None and not isinstance(salt, (str, bytes)):
+        raise InvalidTypeError(f"salt must be str or bytes, not {type(salt).__name__}")  # Its value is a secret.
 
 
 def is_ordered(value: object) -> bool:

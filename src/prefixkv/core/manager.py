@@ -10,11 +10,11 @@ from math import inf
 from operator import attrgetter
 from typing import Any
 
-from prefixkv._checks import MAX_INT32, check_int, check_number, check_type, describe, is_ordered
+from prefixkv._checks import check_int, check_name, check_number, check_salt, check_type, describe, is_ordered
 from prefixkv.core import invalidation
 from prefixkv.core.audit import audit
 from prefixkv.core.cache.groups import Groups
-from prefixkv.core.cache.kinds import DEFAULT_WINDOWS, NEVER, GroupKind, as_windows, read_kinds
+from prefixkv.core.cache.kinds import NEVER, GroupKind, as_windows, read_kinds
 from prefixkv.core.cache.listener import EVERYTHING
 from prefixkv.core.cache.policy import EvictionPolicy
 from prefixkv.core.cache.tree import RadixTree
@@ -33,7 +33,7 @@ from prefixkv.core.sequence import Sequence
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
 from prefixkv.core.values.hashing import chain, root_hash
-from prefixkv.core.values.prompt import Adapter, Media, Prompt, check_salt, content_of, read_name
+from prefixkv.core.values.prompt import Adapter, Media, Prompt, content_of
 from prefixkv.core.values.tokens import TokensLike
 from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, StateError
 
@@ -75,7 +75,7 @@ class BlockManager:
         block_size: int = 16,
         *,
         model: str = "",
-        windows: Iterable[int | None] = DEFAULT_WINDOWS,
+        windows: Iterable[int | None] = (None,),
         eviction: str | EvictionPolicy = "lru",
         partial_hits: bool = False,
         prefix_cache: bool = True,
@@ -199,7 +199,7 @@ class BlockManager:
         It covers blocks that are cached later too, and never starves a sequence.
         """
         content, priority = content_of(prompt), check_int("priority", priority, 0)
-        ttl = None if ttl is None else check_number("ttl, a number of seconds,", ttl, zero=True, high=inf)
+        ttl = None if ttl is None else check_number("ttl (a number of seconds)", ttl, zero=True, high=inf)
         return self._parts.leases.add(content, priority, ttl)
 
     def invalidate(
@@ -215,7 +215,7 @@ class BlockManager:
             raise InvalidTypeError("invalidate takes an adapter's .name and a media span's .digest")
         if media is not None:
             check_type("media", media, bytes, str)
-        adapter = None if adapter is None else read_name("adapter", adapter, str)
+        adapter = None if adapter is None else check_name("adapter", adapter, str)
         check_salt(salt)
         named = (("adapter", adapter), ("salt", salt), ("media", media))
         invalidation.drop(self._parts, [(field, name) for field, name in named if name is not None], self.model)
@@ -224,7 +224,7 @@ class BlockManager:
         """Drop everything, as `invalidate` does. After a change of weights, pass their new identity as `model`."""
         if model is not None:
             check_type("model", model, str)
-        if model == "" and self._transfers and self._transfers._client and self._transfers._client.has_store:
+        if model == "" and self._transfers and (client := self._transfers._saver.client) and client.has_store:
             raise InvalidValueError("a store is attached, so model must name the weights and cannot be empty")
         invalidation.drop(self._parts, EVERYTHING, self.model if model is None else model)
 
@@ -321,4 +321,4 @@ def _read_counts(counts: Any, sequences: list[Sequence]) -> list[int]:
         raise InvalidValueError(f"counts has {len(caps)} entries for {len(sequences)} sequences")
     if set(map(type, caps)) == {int} and min(caps) >= 0 and max(caps) <= NEVER:  # A long queue is not looped over.
         return caps
-    return [MAX_INT32 if cap is None else check_int("each of counts", cap, 0, NEVER) for cap in caps]
+    return [NEVER if cap is None else check_int("each of counts", cap, 0, NEVER) for cap in caps]

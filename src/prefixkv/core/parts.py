@@ -16,7 +16,7 @@ from prefixkv.core.stats import Counters
 
 
 class Parts:
-    """Each part knows only those above it."""
+    """Each part knows only those that are built before it."""
 
     def __init__(self, model: str, tree: RadixTree, use_cache: bool, clock: Callable[[], float]) -> None:
         self.model = model

@@ -26,11 +26,14 @@ class Store(Protocol):
     name: str
     """For logs; it has no password."""
 
-    def find(self, entries: list[Entry]) -> list[bool]: ...
+    def find(self, entries: list[Entry]) -> list[bool]:
+        """Say which are there."""
 
-    def read(self, entries: list[Entry], payload_bytes: int) -> list[bytes | None]: ...
+    def read(self, entries: list[Entry], payload_bytes: int) -> list[bytes | None]:
+        """Return the stored bytes of each, unchecked, or `None` if it is not there."""
 
-    def discard(self, entry: Entry) -> None: ...
+    def discard(self, entry: Entry) -> None:
+        """Delete one that was found to be damaged."""
 
     def touch(self, entries: list[Entry]) -> list[bool]:
         """Mark them as used, and say which are there."""

@@ -136,5 +136,5 @@ def _check_pair(manager: BlockManager, pool: KVPool) -> None:
     if not suits or manager.num_blocks > pool.num_blocks:
         raise InvalidValueError(
             f"build the manager with the pool's num_blocks={pool.num_blocks}, block_size={pool.block_size} and "
-            f"windows={pool.windows}"
+            f"windows={pool.windows}; a KVPool has no other kinds of group"
         )

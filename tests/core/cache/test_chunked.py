@@ -91,3 +91,25 @@ def test_its_keys_in_tiers_are_as_documented():
 def test_a_bad_size_is_refused(size, error):
     with pytest.raises(error, match="a chunk's size"):
         Chunked(size)
+
+
+@pytest.mark.parametrize("groups", [(Chunked(8),), (Chunked(8), Full())])
+@pytest.mark.parametrize(("stored", "asked", "loaded"), [(25, 25, 24), (22, 50, 20), (0, 25, 0)])
+def test_a_tier_gives_back_what_the_pool_would_have(groups, stored, asked, loaded):
+    """A chunk's start needs no block, which must not pass for a hit of any length."""
+    keys = set()
+
+    def serve(prompt):
+        manager = make(groups=groups)
+        transfers = manager.transfers()
+        with manager.open(prompt) as seq:
+            while seq.num_pending:
+                run(manager, seq)
+                for transfer in transfers.take():
+                    keys.update(transfer.keys if transfer.kind == "save" else ())
+                    if transfer.needs_finish:
+                        transfers.finish(transfer.id, [key in keys for key in transfer.keys])
+            return seq.num_cached
+
+    serve([*ids(1, stored), 0])
+    assert serve(ids(1, asked)) == loaded

@@ -1,4 +1,5 @@
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ def test_groups_and_windows_are_two_spellings_of_one_manager():
             layout = run(manager, seq).layout
         assert (layout.groups, layout.windows) == ((Full(), Window(6)), (None, 6))
     assert make().groups == (Full(),)
+    assert make(groups=[Window(6)], windows=(None,)).windows == (6,)  # A wrapper may pass the default on.
     assert saved_keys(groups=(Full(), Window(6))) == saved_keys(windows=(None, 6)) != []
 
 
@@ -33,7 +35,7 @@ def test_a_tier_tells_kinds_apart():
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
-        ({"groups": (Full(),), "windows": [None]}, InvalidValueError, "only one of them"),
+        ({"groups": (Full(),), "windows": (None, 8)}, InvalidValueError, "only one of them"),
         ({"groups": ()}, InvalidValueError, "number of groups"),
         ({"groups": [Full()] * 257}, InvalidValueError, "number of groups"),
         ({"groups": Full()}, InvalidTypeError, "entry per layer group"),
@@ -74,3 +76,40 @@ def test_windows_cannot_be_read_where_they_would_mislead():
         assert each.groups == (Stepped(4), Full())
         with pytest.raises(StateError, match="read groups instead"):
             _ = each.windows
+
+
+def test_a_kind_of_the_hosts_own_never_has_the_keys_of_ours():
+    class Halved(Chunked):
+        def first_position(self, query):
+            return super().first_position(query) // 2
+
+    class Numbered(Stepped):
+        key_field = 8
+
+    keys = [key for kind in (Chunked(8), Halved(8), Window(8), Numbered(8)) for key in saved_keys(groups=[kind])]
+    assert len(keys) == len(set(keys)) == 4
+
+
+@pytest.mark.parametrize(
+    "first_position",
+    [lambda q: q - 7, lambda q: max(0, q - 7), lambda q: q + 1, lambda q: q % 8, lambda q: q / 2],
+    ids=["negative", "no arrays", "past the query", "falling", "floats"],
+)
+def test_a_kind_that_breaks_the_rules_is_refused(first_position):
+    kind = type("Broken", (Stepped,), {"first_position": staticmethod(first_position)})(4)
+    with pytest.raises(InvalidValueError, match="first_position of"):
+        make(groups=[kind])
+
+
+def test_a_kind_needs_a_name():
+    with pytest.raises(InvalidTypeError, match="the name of"):
+        make(groups=[type("Nameless", (Stepped,), {"name": None})(4)])
+
+
+def test_a_layout_that_is_rebuilt_from_windows_alone_still_works():
+    manager = make(windows=(None, 4))
+    with start(manager, ids(1, 9)) as parent, parent.fork() as child:
+        parent.append(50), child.append(60)
+        rebuilt = replace(run(manager, parent, child).layout, groups=())
+    assert [rebuilt.shared_prefixes(group).groups() for group in (0, 1)] == [[([0, 1], 8)], []]
+    assert [part.windows for part in rebuilt.split([[0], [1]])] == [(None, 4)] * 2

@@ -66,7 +66,7 @@ PLANTED_BUGS = {
     "a lent table patched": ("scheduling.dense_tables._Buffer.is_lent", lambda self: False),
     "a merged duplicate leaked": ("scheduling.holder.BlockHolder._release_after_open_steps", lambda *args: None),
     "waiting on nothing": ("scheduling.planner.Plan._find_claimant", lambda self, state, column: state),
-    "the queue unseen by eviction": ("eviction.queue.WaitQueue.protect", lambda *args, **options: False),
+    "the queue unseen by eviction": ("eviction.queue.WaitQueue.lock_if_awaited", lambda *args, **options: False),
     "a waiter's edits unseen": ("scheduling.state.SequenceState.tokens_changed", update_row),
     "waiting for blocks that never come": ("scheduling.preemption.Preemption.promise_returning", lambda *args: True),
     "nobody preempted": ("scheduling.preemption.Preemption.choose_victim", lambda *args: None),

@@ -17,8 +17,6 @@ class Allocator:
     reads is never handed out. No call may name the same block twice.
     """
 
-    __slots__ = ("free", "num_blocks", "num_free", "num_held", "ref_counts")
-
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = self.num_free = num_blocks
         self.num_held = 0

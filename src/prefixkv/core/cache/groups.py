@@ -18,8 +18,6 @@ Range = tuple[int, int]
 
 
 class Groups:
-    __slots__ = ("_distinct_local", "block_size", "count", "full", "kinds", "local")
-
     def __init__(self, block_size: int, kinds: Kinds) -> None:
         self.block_size = block_size
         self.kinds = kinds
@@ -70,7 +68,7 @@ class Groups:
         peak = max(self.count_blocks(end) - self.count_passed(at) for at, end in ((last, last + 1), *unsplittable))
         for kind in self._distinct_local:
             if queries := kind.peak_queries(length):
-                columns = np.arange(queries.start, queries.stop, queries.step) // size
+                columns = np.arange(queries.start, queries.stop, max(queries.step, size)) // size
                 held = [columns + 1 - each.first_position(columns * size) // size for each in self.kinds]
                 peak = max(peak, int(np.sum(held, axis=0).max()))
         return peak

@@ -5,8 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
+
+import numpy as np
 
 from prefixkv._checks import check_int, check_type, describe, is_ordered
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
@@ -28,7 +31,7 @@ class GroupKind(ABC):
 
     @abstractmethod
     def first_position(self, query: Any) -> Any:
-        """Return the first position that `query`, an int or a numpy array, reads. It never falls as `query` rises."""
+        """Return the first position, from 0 on, that `query` reads. It never falls as that int or numpy array rises."""
 
     def first_query_from(self, position: int) -> int:
         """Find the first query that reads nothing before `position`. Override the search to save time."""
@@ -109,12 +112,11 @@ class Chunked(GroupKind):
 
 Kinds = tuple[GroupKind, ...]
 Windows = tuple[int | None, ...]
-DEFAULT_WINDOWS: Windows = (None,)
 
 
 def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]) -> Kinds:
     """Check the two arguments by which a host can describe its layer groups."""
-    if groups is not None and windows is not DEFAULT_WINDOWS:
+    if groups is not None and not (isinstance(windows, tuple) and windows == (None,)):
         raise InvalidValueError("groups and windows say the same thing: pass only one of them")
     name, example = ("windows", "(None, 4096)") if groups is None else ("groups", "(Full(), Window(4096))")
     if not is_ordered(given := windows if groups is None else groups):
@@ -122,8 +124,24 @@ def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]
     kinds = tuple(Full() if size is None else Window(size) for size in windows) if groups is None else tuple(groups)
     for kind in kinds:
         check_type("each of groups", kind, GroupKind)
+        if type(kind).__module__ != __name__:
+            _check_own_kind(kind)
     check_int(f"the number of {name}", len(kinds), 1, MAX_GROUPS)
     return kinds
+
+
+def _check_own_kind(kind: GroupKind) -> None:
+    check_type(f"the name of {kind}", getattr(kind, "name", None), str)
+    with suppress(TypeError, ValueError):
+        firsts = np.asarray(kind.first_position(queries := np.arange(2**16)))
+        if firsts.dtype.kind == "i" and (np.diff(firsts, prepend=0) >= 0).all() and (firsts <= queries).all():
+            return
+    raise InvalidValueError(f"first_position of {kind} must map an array to ints from 0 to each query that never fall")
+
+
+def key_fields(kinds: Kinds) -> list[str | int | None]:
+    """List what stands for each kind in the keys of tiers. A host's own is named too, so it can equal none of ours."""
+    return [k.key_field if type(k).__module__ == __name__ else f"{type(k).__qualname__} {k.key_field}" for k in kinds]
 
 
 def as_windows(kinds: Kinds) -> Windows:

@@ -79,7 +79,7 @@ class EvictionPolicy(ABC):
 
     @abstractmethod
     def add(self, run: CachedRun, request: ServedRequest | None) -> None:
-        """`run` can now be evicted: `request` unlocked it, or a lease did (`None`). Children come before parents."""
+        """`run` can now be evicted: `request` unlocked it, or a lease or a waiter (`None`). Children come first."""
 
     @abstractmethod
     def remove(self, run: CachedRun) -> None:

@@ -79,12 +79,6 @@ class BlockTable:
             self.changes.append((self, first, len(self.ids)))
         del self.ids[first:]
 
-    def pop_front(self, num_columns: int) -> BlockTable:
-        """Remove the first columns of a node's table, and return them."""
-        front = self.columns(0, num_columns)
-        del self.ids[: len(front.ids)]
-        return front
-
     def punch(self, group: int, first: int, end: int) -> Ints:
         """Make holes of one group's columns [first, end), and return the ids that were there."""
         count = self.groups.count
@@ -95,11 +89,11 @@ class BlockTable:
                 self.changes.append((self, items.start, (end - 1) * count + group + 1))
         return old
 
-    def keep_for(self, query: int) -> None:
-        """Keep only the blocks that a sequence needs in order to resume at position `query`."""
-        self.truncate(self.groups.count_columns(query))
-        for passed in self.groups.passed_between(0, query) if self.groups.local else ():
-            self.punch(*passed)
+    def keep_for(self, query: int, keep_last: bool = False) -> None:
+        """Keep only the blocks that a sequence needs to resume at position `query`, and perhaps the last column."""
+        self.truncate(num_columns := self.groups.count_columns(query))
+        for group, first, end in self.groups.passed_between(0, query) if self.groups.local else ():
+            self.punch(group, first, min(end, num_columns - keep_last))
 
     def has_blocks_for(self, query: int) -> bool:
         """Whether the local groups have all the blocks that a sequence needs in order to resume at position `query`."""

@@ -135,7 +135,7 @@ class RadixTree:
         if last.lock_count == 1 and column and not (last.children or last.is_resume_point or end % size):
             node = last
             node.tokens += tokens
-            node.table.ids += table.ids
+            node.table.extend(table.ids)
             node.end_column = end // size
             if spans:
                 node.spans = spans_within(content.spans, node.offset, end)
@@ -198,7 +198,7 @@ class RadixTree:
     def _split(self, node: Node, column: int) -> Node:
         """Cut a new parent off the front of `node`, so that whatever ends at `node` still does."""
         size, count = self.groups.block_size, column - node.start_column
-        cut, table = column * size, node.table.pop_front(count)
+        cut, table, node.table = column * size, node.table.columns(0, count), node.columns(column, node.end_column)
         spans = spans_within(node.spans, node.offset, cut)
         upper = Node(node.scope, node.tokens[: count * size], spans, table, node.start_column, column)
         upper.parent, upper.child_key, upper.last_used = node.parent, node.child_key, node.last_used

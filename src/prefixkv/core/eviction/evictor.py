@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable
+from math import ceil
 from typing import Any, cast
 
 from prefixkv.core.cache.node import Node
@@ -32,13 +33,13 @@ class Evictor:
         self.history = History(tree.groups.block_size)
 
     def evict_until_free(self, num_blocks: int) -> None:
-        """Every block that nothing holds can be had, and the caller has counted those and updated the queue."""
+        """Evict until `num_blocks` are free. The caller has updated the queue, and knows that enough are unheld."""
         tree, queue = self._tree, self._queue
         suspended: list[Lease] = []
         while (num_lacking := num_blocks - tree.allocator.num_free) > 0:
             if tree.short_prompts:
                 node = next(iter(tree.short_prompts))
-                count = 0 if queue.protect(node, 0) else tree.trim(node, 0)
+                count = 0 if queue.lock_if_awaited(node, 0) else tree.trim(node, 0)
             elif not (count := evict_passed(tree, queue, num_lacking) if tree.maybe_passed else 0):
                 count = self._trim_victim(num_lacking) if tree.num_evictable else self._unlock(num_lacking, suspended)
             self._counters.evicted_blocks += count
@@ -57,10 +58,10 @@ class Evictor:
         node = cast(Node, self._tree.policy.victim())
         while node.children:
             node = next(iter(node.children.values()))
-        return 0 if self._queue.protect(node, node.start_column) else self._trim(node, num_lacking)
+        return 0 if self._queue.lock_if_awaited(node, node.start_column) else self._trim(node, num_lacking)
 
     def _trim(self, leaf: Node, num_lacking: int) -> int:
-        column = leaf.end_column + -num_lacking // self._tree.groups.count
+        column = leaf.end_column - ceil(num_lacking / self._tree.groups.count)
         if column <= leaf.start_column or (leaf.hole_ends and column <= min(leaf.hole_ends)):
             column = leaf.start_column  # No block would be left.
         self.history.record(leaf, column, "evicted")

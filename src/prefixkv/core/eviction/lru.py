@@ -12,7 +12,7 @@ from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 class LRU(EvictionPolicy):
     def __init__(self) -> None:
         self._queue: OrderedDict[CachedRun, None] = OrderedDict()
-        # A run that comes back from a lease keeps its age, so it cannot join the end of the queue.
+        # A run that comes back from a lease or a waiter keeps its age, so it cannot join the end of the queue.
         self._returned: dict[CachedRun, tuple[int, int, CachedRun]] = {}
         self._heap: list[tuple[int, int, CachedRun]] = []
         self._serial = count()

@@ -18,7 +18,7 @@ def evict_passed(tree: RadixTree, queue: WaitQueue, max_blocks: int) -> int:
     while tree.maybe_passed:
         node = next(iter(tree.maybe_passed))
         last = _next_resume_point(tree, node)
-        if queue.protect(last, node.start_column):  # Waiters resume on the way there, which is now locked.
+        if queue.lock_if_awaited(last, node.start_column):  # Waiters resume on the way there, which is now locked.
             last = _next_resume_point(tree, node)
         if count := _evict(tree, node, max_blocks, last.offset + len(last.tokens)):
             return count

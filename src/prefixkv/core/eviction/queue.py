@@ -73,7 +73,7 @@ class WaitQueue:
             self._unlock(waiter)
         self._order.clear()
 
-    def protect(self, node: Node, after_column: int, before_index: int | None = None) -> bool:
+    def lock_if_awaited(self, node: Node, after_column: int, before_index: int | None = None) -> bool:
         """Lock the path to `node` wherever a waiter's hit ends past `after_column`. Returns whether that is anywhere.
 
         With `before_index`, only the waiters before that list index count.
@@ -121,7 +121,7 @@ class WaitQueue:
         del self.locked_for[last]
         self._tree.unlock(last, None)
         if last.is_evictable:  # The list may have changed since it was locked.
-            self.protect(last, last.start_column, before_index=self._list_indices[waiter])
+            self.lock_if_awaited(last, last.start_column, before_index=self._list_indices[waiter])
         return last if last.is_evictable else None
 
     def _add(self, waiter: Content, limit: int) -> None:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from prefixkv.core.cache.matching import PrefixMatch, last_resumable_column
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.outside.ledger import Ledger
-from prefixkv.core.outside.saving import Saver, TierClient
+from prefixkv.core.outside.saving import Saver
 from prefixkv.core.outside.tier_keys import Cells, name_blocks
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.holder import BlockHolder
@@ -44,8 +44,6 @@ class _Fetch:
 class Load(BlockHolder):
     """Holds the blocks of a prefix while it arrives, so that is safe whatever the host does to the sequence."""
 
-    __slots__ = ()
-
     def __init__(self, state: SequenceState, length: int) -> None:
         super().__init__(state.holders, state, RequestInfo(length, 0), publishes=True)
         tree = self.holders.tree
@@ -70,8 +68,8 @@ class Load(BlockHolder):
 class TierFetcher:
     """A plan's `Fetcher`."""
 
-    def __init__(self, parts: Parts, ledger: Ledger, saver: Saver, client: TierClient | None) -> None:
-        self._parts, self._ledger, self._saver, self._client = parts, ledger, saver, client
+    def __init__(self, parts: Parts, ledger: Ledger, saver: Saver) -> None:
+        self._parts, self._ledger, self._saver = parts, ledger, saver
         self._block_size = parts.tree.groups.block_size
         self._claims = Claims()
         self._loads: dict[Load, int] = {}  # With the first column that each brings.
@@ -137,8 +135,8 @@ class TierFetcher:
         obtainable = table.columns(0, table.num_columns)
         obtainable.matrix()[tuple(each[fetch.found[0] < table.num_columns] for each in fetch.found)] = 0
         length = _longest_resumable(state, obtainable)
-        table.keep_for(length)
-        obtainable.keep_for(length)
+        for each in (table, obtainable):
+            each.keep_for(length, keep_last=not tree.groups.full)  # The tree has no leaf without a block.
         missing, known = ((table.matrix() == HOLE) & (obtainable.matrix() != HOLE)).nonzero(), without(table.ids, HOLE)
         count = len(missing[0])
         if length <= match.num_tokens or not count or count + tree.allocator.count_unheld(known) > available:
@@ -158,8 +156,8 @@ class TierFetcher:
             del self._loads[load]
             self._claims = Claims(self._loads.items())
             fetch.stage, fetch.expected_hit_length = "done", load.finish(tuple(each[~has_arrived] for each in missing))
-            if state.is_closed and self._client is not None:
-                self._client.note_abandoned_load()
+            if state.is_closed and self._saver.client is not None:
+                self._saver.client.note_abandoned_load()
 
         self._ledger.post("load", *name_blocks(self._parts.model, load, missing), blocks, on_finish=finish)
         return True
@@ -168,4 +166,5 @@ class TierFetcher:
 def _longest_resumable(content: Content, table: BlockTable) -> int:
     """Find the last position at which a sequence can resume. Unlike the tree, `table` has holes in full groups too."""
     first_holes = [ids.index(HOLE) for ids in map(table.group, table.groups.full) if HOLE in ids]
-    return last_resumable_column(content, table, min([table.num_columns, *first_holes])) * table.groups.block_size
+    after_last_block = int((table.matrix() != HOLE).nonzero()[0].max(initial=-1)) + 1
+    return last_resumable_column(content, table, min([after_last_block, *first_holes])) * table.groups.block_size

@@ -23,9 +23,9 @@ class Transfer:
     id: int
     """What to pass to `Transfers.finish`."""
     kind: Kind
-    """Save these blocks; say which keys are stored; load them into these blocks; note that they were used; save
-    these evicted blocks now; delete what has one of `tags[0]` from every tier; or do so only in tiers that end with
-    the process."""
+    """What to do: `save` or `spill` the blocks under their keys, `lookup` which keys are stored, `load` them into the
+    blocks, `touch` them as used, `drop` every entry that has a tag in `tags[0]`, or `forget` those in tiers that end
+    with the process."""
     keys: list[bytes]
     """A SHA-256 for each block, over model, adapter, salt, tokens, media, block size and group. Parents come first."""
     blocks: NDArray[np.int32]

@@ -45,7 +45,7 @@ class Saver(CacheListener):
     """
 
     def __init__(self, parts: Parts, ledger: Ledger, client: TierClient | None) -> None:
-        self._parts, self._ledger, self._client = parts, ledger, client
+        self._parts, self._ledger, self.client = parts, ledger, client
         num_blocks = parts.tree.allocator.num_blocks
         self._keys, self._tags = np.zeros(num_blocks, "V32"), np.empty(num_blocks, object)
         self._is_named, self._is_reused = np.zeros((2, num_blocks), bool)
@@ -81,7 +81,7 @@ class Saver(CacheListener):
             self._evicted.append(ids)
 
     def dropped(self, stale: list[Dependency], renamed: bool) -> None:
-        client, models = self._client, [self._parts.model]
+        client, models = self.client, [self._parts.model]
         if client is not None and client.stored_model is not None:
             models.append(client.stored_model)
         self._evicted.clear()  # These were stale, and must not be spilled.

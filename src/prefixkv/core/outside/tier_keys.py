@@ -7,6 +7,7 @@ from hashlib import sha256
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.cache.kinds import key_fields
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.values.digest import encode_scalar
 from prefixkv.core.values.hashing import block_keys
@@ -23,7 +24,7 @@ def name_blocks(model: str, holder: BlockHolder, cells: Cells) -> tuple[list[byt
     if chain:
         parent = chain[-1]
     else:
-        fields = ("prefixkv block", model, size, groups.count, *(kind.key_field for kind in groups.kinds))
+        fields = ("prefixkv block", model, size, groups.count, *key_fields(groups.kinds))
         parent = sha256(b"".join(map(encode_scalar, fields)) + holder.scope.key).digest()
     for key in block_keys(holder, len(chain) * size, (columns[-1] + 1) * size, size):
         chain.append(parent := sha256(parent + b"c" + key).digest())

@@ -19,10 +19,9 @@ class Transfers:
 
     def __init__(self, parts: Parts, client: TierClient | None = None) -> None:
         self._parts = parts
-        self._client = client
         self._ledger = Ledger()
         self._saver = Saver(parts, self._ledger, client)
-        parts.scheduler.fetcher = TierFetcher(parts, self._ledger, self._saver, client)
+        parts.scheduler.fetcher = TierFetcher(parts, self._ledger, self._saver)
         parts.tree.listeners.insert(0, self._saver)
 
     @property
@@ -47,7 +46,7 @@ class Transfers:
         `InvalidValueError` for an unknown id or the wrong number of results.
         """
         if transfer_id not in self._ledger.awaited:
-            raise InvalidValueError(f"transfer {transfer_id!r} is not open: finish each save, lookup and load once")
+            raise InvalidValueError(f"transfer {transfer_id!r} is not open: finish those with needs_finish, once each")
         keys = self._ledger.awaited[transfer_id][0].keys
         results = np.zeros(len(keys), bool) if succeeded is None else np.array(list(succeeded), bool)
         if results.shape != (len(keys),):
@@ -69,5 +68,5 @@ class Transfers:
         if self.pending:
             raise StateError(f"{self.pending} transfers are open: finish them before closing")
         if not self.closed:
-            self._parts.scheduler.fetcher = self._client = None
+            self._parts.scheduler.fetcher = self._saver.client = self._saver.notify_of_spill = None
             self._parts.tree.listeners.remove(self._saver)

@@ -28,7 +28,7 @@ def admission_cost(
     available: int,
     exact: bool = False,
 ) -> AdmissionCost:
-    """Find the best match and its cost. Unless `exact` is set, a bound that fits in `available` can stand for that."""
+    """Find the best match and its cost. If there is clearly room, that is only an upper bound, unless `exact`."""
     match, groups = match_prefix(tree, content, max_hit_length, tree.partial_hits), tree.groups
     bound = groups.count_blocks(len(content.tokens)) + groups.count
     if bound <= available and not exact and not groups.local:

@@ -27,20 +27,17 @@ class _Buffer:
         self.unseen: list[Change] = []
         self._batch = batch
         self._list_indices: dict[BlockTable, int] = {}
-        self._flat = _build(batch, num_groups, width)
-        self._references = sys.getrefcount(self._flat)
-
-    def array(self) -> NDArray[np.int32]:
-        return self._flat.reshape(self.shape)
+        self.flat = _build(batch, num_groups, width)
+        self._references = sys.getrefcount(self.flat)
 
     def is_lent(self) -> bool:
         """Whether a step or the host still has a view of it, which must not change under them."""
-        return sys.getrefcount(self._flat) > self._references
+        return sys.getrefcount(self.flat) > self._references
 
     def catch_up(self) -> None:
         if not self._list_indices:
             self._list_indices = {state.table: at for at, state in enumerate(self._batch.states)}
-        flat, shape, find = self._flat.data, self.shape, self._list_indices.get
+        flat, shape, find = self.flat.data, self.shape, self._list_indices.get
         for table, first, end in self.unseen:
             if (list_index := find(table)) is not None:
                 copy_transposed(flat, shape, list_index, table.ids, first, end)
@@ -80,7 +77,7 @@ class DenseTables:
             return np.ndarray((1, 1, width), np.int32, batch.states[0].table.ids[:])
         if width > _EXACT_WIDTH:
             width += -width % _STRIDE
-        tables = self._current_buffer(batch, width).array()
+        tables = self._current_array(batch, width)
         if tables.nbytes <= _COPY_BYTES:
             return tables.copy()
         tables.flags.writeable = False
@@ -94,8 +91,8 @@ class DenseTables:
             if not buffers or not batch.is_current:
                 del self._buffers[batch]
 
-    def _current_buffer(self, batch: Batch, width: int) -> _Buffer:
-        """Take the free one that was used longest ago, so that none falls ever further behind."""
+    def _current_array(self, batch: Batch, width: int) -> NDArray[np.int32]:
+        """Use the free buffer that was used longest ago, so that none falls ever further behind."""
         buffers = self._buffers.get(batch)
         if not buffers or buffers[0].shape[2] != width:
             self._buffers = {other: kept for other, kept in self._buffers.items() if other.is_current}
@@ -109,4 +106,4 @@ class DenseTables:
             buffer = _Buffer(batch, self._groups.count, width)
             del buffers[: 1 - _MAX_BUFFERS]
         buffers.append(buffer)
-        return buffer
+        return buffer.flat.reshape(buffer.shape)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from copy import copy
+from dataclasses import dataclass, fields
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, describe, is_ordered
-from prefixkv.core.cache.kinds import Kinds, Windows, as_windows
+from prefixkv.core.cache.kinds import Kinds, Windows, as_windows, read_kinds
 from prefixkv.core.scheduling.sharing import SharedPrefixes, find_shared_prefixes
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
@@ -94,7 +95,9 @@ class Layout:
         A sequence that no longer reads its first block shares nothing.
         """
         tables, seq_lens = self.block_tables(group), self.seq_lens
-        seq_lens = np.where(self.groups[group].first_position(seq_lens - 1) < self.block_size, seq_lens, 0)
+        # A layout that a host has built or stored may have `windows` alone.
+        kinds = self.groups if isinstance(self, _LayoutWithoutWindows) else read_kinds(None, self.windows)
+        seq_lens = np.where(kinds[group].first_position(seq_lens - 1) < self.block_size, seq_lens, 0)
         return find_shared_prefixes(tables, self.query_start, seq_lens, self.block_size)
 
     def split(self, parts: Iterable[Iterable[int]]) -> list[Layout]:
@@ -116,17 +119,12 @@ class Layout:
         counts = np.diff(self.query_start)[part]
         query_start = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
         rows = np.arange(query_start[-1]) + (self.query_start[part] - query_start[:-1]).repeat(counts)
-        return replace(
-            self,
-            windows=layout_class(self.groups)[1],
-            token_ids=self.token_ids[rows],
-            positions=self.positions[rows],
-            query_start=query_start,
-            seq_lens=self.seq_lens[part],
-            logit_rows=np.isin(rows, self.logit_rows).nonzero()[0].astype(np.int64),
-            copies=self.copies if has_copies else self.copies[:0],
-            _tables=self._tables.take(part, axis=1),
-        )
+        layout = copy(self)
+        layout.token_ids, layout.positions = self.token_ids[rows], self.positions[rows]
+        layout.query_start, layout.seq_lens = query_start, self.seq_lens[part]
+        layout.logit_rows = np.isin(rows, self.logit_rows).nonzero()[0].astype(np.int64)
+        layout.copies, layout._tables = self.copies if has_copies else self.copies[:0], self._tables.take(part, axis=1)
+        return layout
 
     def __repr__(self) -> str:
         return f"<Layout: {len(self.seq_lens)} sequences, {len(self.token_ids)} tokens>"

@@ -55,17 +55,17 @@ class Plan:
         self._budget = self._full_budget = budget  # In tokens.
         self._preempts = preempts
         self._preemption: Preemption | None = None  # Made when a sequence first lacks blocks.
-        self._available = tree.allocator.num_available  # Less the blocks that this step has been promised.
-        self._reserved = 0  # The blocks that the sequences so far will need in later steps.
-        self._set_aside = 0  # Available blocks that are kept for those who wait for more.
+        self._available = tree.allocator.num_available  # Blocks that are free or evictable, and not yet promised.
+        self._reserved = 0  # Of those, what earlier sequences need in later steps. The rest is *spare* for admissions.
+        self._set_aside = 0  # Blocks taken off `_available` for a sequence that waits for more.
         self._is_full = False  # Whether no more are admitted.
         self._growth: list[tuple[SequenceState, int]] = []  # With the number of new blocks.
         self._copying: list[tuple[SequenceState, int]] = []  # With the column.
         self._leaving: dict[int, tuple[int, int]] = {}  # A shared tail: how many copy it away, and their longest use.
         self.num_running = 0
-        self.irregular: list[int] = []  # Those that run, but do more or less than decode their last token.
-        self.starved: list[int] = []
-        self.waiting: list[int] = []
+        self.prefills: list[int] = []  # Those that run, but not as a plain decode of their last token.
+        self.starved: list[int] = []  # Those that lack blocks.
+        self.waiting: list[int] = []  # Those that wait for work that is under way.
         self.preempted: dict[int, SequenceState] = {}  # By list index, the state that each victim goes on with.
         self.admitted: dict[SequenceState, int] = {}
         self.copies: dict[SequenceState, CopyOnWrite] = {}
@@ -178,7 +178,7 @@ class Plan:
     def _find_claimant(self, state: SequenceState, column: int) -> BlockHolder | None:
         """Find a sequence, in this step or an open one, that computes this column, if `state` could hit it."""
         steps, size = self._lifecycle.open_steps.steps, self._groups.block_size
-        if (self.irregular or steps) and (column + 1) * size <= state.max_hit_length:
+        if (self.prefills or steps) and (column + 1) * size <= state.max_hit_length:
             for claims in (self.claims, *(step.claims for step in steps)):
                 if claims and (claimant := claims.find_claimant(state, column, size)):
                     return claimant
@@ -297,7 +297,7 @@ class Plan:
     def _grant(self, at: int, state: SequenceState, start: int, end: int, must_copy: bool) -> None:
         groups = self._groups
         column, end_column = start // groups.block_size, groups.count_columns(end)
-        if num_new := end_column * groups.count - len(state.table.ids):
+        if num_new := (end_column - state.table.num_columns) * groups.count:
             self._growth.append((state, num_new))
         if must_copy:
             self._copying.append((state, column))
@@ -309,7 +309,7 @@ class Plan:
         self.num_running += 1
         self.ends[at] = end
         state.plan_to(end, end_column * groups.block_size)
-        self.irregular.append(at)
+        self.prefills.append(at)
         if state.publishes:
             self.claims.add(state, column)
 
@@ -335,7 +335,7 @@ class Plan:
         """
         allocator, lifecycle, states = self._tree.allocator, self._lifecycle, self._batch.states
         if self._preemption is None:
-            self._preemption = Preemption(allocator, lifecycle.open_steps, states, self.starts)
+            self._preemption = Preemption(self._tree, lifecycle.open_steps, states, self.starts)
         in_transfers = [] if self._fetcher is None else self._fetcher.held()
         self._stop_admitting(at)
         if self._preemption.promise_returning(num_lacking, in_transfers, tail):

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from prefixkv.core.cache.allocator import Allocator
+from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.table import HOLE
+from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.scheduling.open_steps import OpenSteps
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.arrays import Ints, Positions, without
@@ -23,14 +24,13 @@ class Preemption:
     the blocks that tiers hold. `tail` is the needy sequence's last column, if that is shared.
     """
 
-    def __init__(
-        self, allocator: Allocator, open_steps: OpenSteps, states: list[SequenceState], lengths: Positions
-    ) -> None:
-        self._allocator, self._open_steps, self._states, self._lengths = allocator, open_steps, states, lengths
+    def __init__(self, tree: RadixTree, open_steps: OpenSteps, states: list[SequenceState], lengths: Positions) -> None:
+        self._allocator, self._groups = tree.allocator, tree.groups
+        self._open_steps, self._states, self._lengths = open_steps, states, lengths
         self._num_promised = 0  # Returning blocks that earlier sequences wait for.
         # Counting reads the candidates' tables, so each answer is kept for as long as it holds.
         self._satisfiable_from = -1
-        self._max_freed = allocator.num_blocks
+        self._max_freed = tree.allocator.num_blocks
 
     def promise_returning(self, num_lacking: int, in_transfers: list[Ints], tail: Ints | None) -> bool:
         """Promise a sequence the blocks that it lacks, if open steps and transfers will give back enough."""
@@ -61,7 +61,7 @@ class Preemption:
 
     def _ending_holds(self, in_transfers: list[Ints], tail: Ints | None) -> list[Ints]:
         """Being left alone with an unpublished `tail` is as good as a block for a copy, so its own hold counts too."""
-        holds = [*in_transfers, *_released_at_commit(self._open_steps)]
+        holds = [*in_transfers, *_released_at_commit(self._open_steps, self._groups)]
         return holds if tail is None or self._allocator.any_published(tail) else [*holds, tail]
 
 
@@ -76,12 +76,12 @@ def count_headroom(victim: SequenceState, lengths: Positions) -> int:
     return int((-lengths // groups.block_size - -later // groups.block_size).sum()) * groups.count
 
 
-def _released_at_commit(open_steps: OpenSteps) -> Iterator[Ints]:
+def _released_at_commit(open_steps: OpenSteps, groups: Groups) -> Iterator[Ints]:
     for _, state, blocks in open_steps.deferred:
         yield state.table.blocks() if blocks is None else blocks
     for step in open_steps.steps:
         yield from (copy.sources.ids for copy in step.copies.values())
-    if open_steps.steps and (groups := open_steps.steps[0].batch.states[0].table.groups).local:
+    if groups.local:
         for state in dict.fromkeys(state for step in open_steps.steps for state, _ in step.ranges()):
             for passed in () if state.is_closed else groups.passed_between(state.released_position, state.num_planned):
                 yield without(state.table.group(*passed), HOLE)

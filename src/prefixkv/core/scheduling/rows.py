@@ -8,6 +8,8 @@ from prefixkv.core.values.arrays import Numbers, Positions
 
 
 class Rows:
+    """Each field is a memoryview, for single rows. Its `obj` is the numpy array, for many."""
+
     length: Numbers
     last_token: Numbers
     num_planned: Numbers

@@ -16,7 +16,7 @@ from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.open_steps import OpenStep
 from prefixkv.core.scheduling.planner import Fetcher, Plan
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Positions, as_numpy, empty_irregular
+from prefixkv.core.values.arrays import Positions, as_numpy, find_and_empty_irregular
 from prefixkv.errors import CapacityError
 
 Mask = list[bool] | None
@@ -51,9 +51,10 @@ class Scheduler:
             )
 
     def plan(self, batch: Batch, budget: int, caps: list[int] | None, preempts: bool) -> Outcome:
+        """Open the next step. It takes a `Plan` only if some sequence does not just decode into a block it has."""
         rows, row_numbers = self._rows, batch.row_numbers
         starts, ends = rows.num_planned.obj[row_numbers], rows.length.obj[row_numbers]
-        undecided, stop = empty_irregular(starts, ends, rows.writable_end, row_numbers), len(starts)
+        undecided, stop = find_and_empty_irregular(starts, ends, rows.writable_end, row_numbers), len(starts)
         if caps is not None and 0 in caps:
             is_capped = np.array(caps) == 0
             undecided = sorted({*undecided, *is_capped.nonzero()[0].tolist()})
@@ -75,25 +76,25 @@ class Scheduler:
         if preempts and plan.starved and not (plan.num_running or plan.waiting or plan.preempted):
             first = batch.states[plan.starved[0]]
             if not first.request.may_force_entry(len(first.tokens)) and not self._lifecycle.open_steps.steps:
-                first.request.num_forced_entries -= 1  # It is held back for nobody's good.
+                first.request.num_forced_entries -= 1  # Holding it back lets nobody else run, so allow it once more.
                 return self.plan(batch, budget, caps, preempts)
         return self._pack(batch, plan, lengths, copies)
 
     def _pack(self, batch: Batch, plan: Plan, lengths: Positions, copies: list[tuple[int, int]]) -> Outcome:
-        starts, ends, irregular = plan.starts, plan.ends, plan.irregular
+        starts, ends, prefills = plan.starts, plan.ends, plan.prefills
         running: Mask = None
         if plan.num_running < len(starts):
             runs = ends > starts
             running = runs.tolist()
             batch = self._lifecycle.batch_of(list(compress(batch.states, running or ())))
-            irregular = (runs.cumsum()[irregular] - 1).tolist() if irregular else []
+            prefills = (runs.cumsum()[prefills] - 1).tolist() if prefills else []
             starts, ends, lengths = starts[runs], ends[runs], lengths[runs]
         if not batch.states:
             step = OpenStep(batch, starts, ends)  # It holds no other step up, so it is not listed as open.
             return step, self._decode_layout(step), running, None, plan
         step = self._open(batch, starts, ends)
         step.admitted, step.copies, step.claims = plan.admitted, plan.copies, plan.claims
-        layout, ready = self._mixed_layout(step, irregular, lengths) if irregular else (self._decode_layout(step), None)
+        layout, ready = self._mixed_layout(step, prefills, lengths) if prefills else (self._decode_layout(step), None)
         if copies:
             layout.copies = np.array(copies, np.int64)
             self._lifecycle.holders.counters.copied_blocks += len(copies)
@@ -110,7 +111,7 @@ class Scheduler:
         query_start, logit_rows = np.arange(count + 1, dtype=np.int32), np.arange(count, dtype=np.int64)
         return self._layout(step, token_ids, step.starts.copy(), query_start, logit_rows)
 
-    def _mixed_layout(self, step: OpenStep, irregular: list[int], lengths: Positions) -> tuple[Layout, Mask]:
+    def _mixed_layout(self, step: OpenStep, prefills: list[int], lengths: Positions) -> tuple[Layout, Mask]:
         batch, starts, ends = step.batch, step.starts, step.ends
         if len(ends) == 1:
             start, end = starts.item(), ends.item()
@@ -125,7 +126,7 @@ class Scheduler:
         counts.cumsum(out=bounds[1:])
         positions = np.arange(bounds[-1]) + (starts - bounds[:-1]).repeat(counts)
         token_ids = self._rows.last_token.obj[batch.row_numbers].repeat(counts)
-        for at in irregular:
+        for at in prefills:
             tokens = as_numpy(batch.tokens[at])[starts.item(at) : ends.item(at)]
             token_ids[bounds.item(at) : bounds.item(at + 1)] = tokens
         layout = self._layout(step, token_ids, positions, bounds.astype(np.int32), bounds[1:][ready] - 1)

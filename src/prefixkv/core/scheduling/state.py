@@ -30,7 +30,7 @@ class SequenceState(BlockHolder):
         self.is_closed = False
         self.is_victim = False  # Whether it was `plan`, and not the host, that last preempted it.
         self.hit_length = 0  # The tokens that it reused when it was admitted.
-        self.drafts: list[Range] = []  # Each with the token before it.
+        self.drafts: list[Range] = []  # Each range starts at the token before its first draft.
         self.unknown_positions: list[int] = []
         self.rows = rows = holders.rows
         self.row = row = rows.add()
@@ -242,6 +242,7 @@ class SequenceState(BlockHolder):
         self._schedule_update()
 
     def _schedule_update(self) -> None:
+        """Set the position from which a commit must call `advance`."""
         groups, node = self.table.groups, self.last_node
         position = (node.end_column + 1) * groups.block_size if self.publishes and node is not None else NEVER
         if groups.local:

@@ -114,7 +114,7 @@ def count_below(counts: Numbers, ids: Ints, limit: int) -> int:
     return len([each for each in ids if counts[each] < limit])
 
 
-def empty_irregular(starts: Positions, ends: Positions, limits: Numbers, rows: NDArray[np.intp]) -> list[int]:
+def find_and_empty_irregular(starts: Positions, ends: Positions, limits: Numbers, rows: NDArray[np.intp]) -> list[int]:
     """Empty each range that is not of length 1 or ends past its row's limit, and return their indices."""
     if len(rows) > _FEW_ROWS:
         where = ((ends != starts + _ONE) | (ends > limits.obj[rows])).nonzero()[0]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv._checks import check_int, check_type, describe
+from prefixkv._checks import check_int, check_name, check_salt, check_type, describe
 from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import Content, Scope, Span, Spans
 from prefixkv.core.values.tokens import MAX_TOKENS, TokensLike, read_tokens
@@ -29,8 +28,8 @@ class Adapter:
     version: str | bytes | int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "name", read_name("an adapter's name", self.name, str))
-        object.__setattr__(self, "version", read_name("an adapter's version", self.version, str, bytes))
+        object.__setattr__(self, "name", check_name("an adapter's name", self.name, str))
+        object.__setattr__(self, "version", check_name("an adapter's version", self.version, str, bytes))
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,19 +125,6 @@ class Prompt:
 def content_of(prompt: Prompt | TokensLike) -> Content:
     """The content of a prompt, or of bare tokens. Callers must not change it."""
     return (prompt if isinstance(prompt, Prompt) else Prompt(prompt))._content
-
-
-def read_name(what: str, name: Any, *types: type) -> Any:
-    """`name` if it is an int or one of `types`. A numpy int becomes a plain one."""
-    if isinstance(name, np.integer):
-        return int(name)
-    check_type(what, name, *types, int)
-    return name
-
-
-def check_salt(salt: object) -> None:
-    if salt is not None and not isinstance(salt, (str, bytes)):
-        raise InvalidTypeError(f"salt must be str or bytes, not {type(salt).__name__}")  # Its value is a secret.
 
 
 def _read_scope(adapter: Adapter | None, salt: str | bytes | None) -> Scope:
