@@ -38,14 +38,12 @@ class Batch:
         """Mark the tokens up to `ends` as computed. Only a sequence with something to publish or release is visited."""
         rows, states = self._rows, self.states
         rows.num_computed.obj[self.row_numbers] = ends
-        for list_index in find_reached(rows.num_computed, rows.next_update_position, self.row_numbers):
+        for list_index in find_reached(ends, rows.next_update_position, self.row_numbers):
             states[list_index].advance()
 
     def append(self, tokens: Ints) -> Positions:
         """Append one token to each sequence, and return their lengths before."""
-        lengths: Positions = self._rows.length.obj[self.row_numbers]
-        append_to_each(self.tokens, tokens, self._rows.length, self._rows.last_token, self.row_numbers)
-        return lengths
+        return append_to_each(self.tokens, tokens, self._rows.length, self._rows.last_token, self.row_numbers)
 
 
 class RecentBatches:

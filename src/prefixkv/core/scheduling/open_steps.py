@@ -95,9 +95,10 @@ class OpenStep:
 
     def append_sampled(self, batch: Batch, tokens: Ints) -> None:
         self._appended = batch, batch.append(tokens)
-        for state in () if batch is self.batch else batch.states:
-            if not state.is_admitted:  # It was preempted since, and may be in the wait queue.
-                state.tokens_changed()
+        if batch is not self.batch:
+            for state in batch.states:
+                if not state.is_admitted:  # It was preempted since, and may be in the wait queue.
+                    state.tokens_changed()
 
     def lengths_before_append(self) -> dict[SequenceState, int]:
         """Return what an abort cuts each sequence back to. It is built late, because most steps commit undisturbed."""

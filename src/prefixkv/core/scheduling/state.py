@@ -107,8 +107,8 @@ class SequenceState(BlockHolder):
         num_computed, node, groups = self.rows.num_computed[self.row], self.last_node, self.table.groups
         if self.publishes and node is not None:
             end = min(num_computed, self.unknown_positions[0]) if self.unknown_positions else num_computed
-            if end // groups.block_size > node.end_column:
-                self._publish(node, end // groups.block_size)
+            if (end_column := end // groups.block_size) > node.end_column:
+                self._publish(node, end_column)
         if self.drafts:
             self.drafts = [draft for draft in self.drafts if draft[1] > num_computed]
         if groups.local and num_computed > self.released_position:

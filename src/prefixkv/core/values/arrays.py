@@ -16,6 +16,7 @@ from prefixkv._checks import MAX_INT32
 
 Ints: TypeAlias = "array[int]"
 Positions: TypeAlias = NDArray[np.int64]
+Indices: TypeAlias = NDArray[np.intp]
 Numbers: TypeAlias = Any
 """The memoryview of a numpy array. It is fast for single items, and its `obj` is the array."""
 
@@ -114,7 +115,7 @@ def count_below(counts: Numbers, ids: Ints, limit: int) -> int:
     return len([each for each in ids if counts[each] < limit])
 
 
-def find_and_empty_irregular(starts: Positions, ends: Positions, limits: Numbers, rows: NDArray[np.intp]) -> list[int]:
+def find_and_empty_irregular(starts: Positions, ends: Positions, limits: Numbers, rows: Indices) -> list[int]:
     """Empty each range that is not of length 1 or ends past its row's limit, and return their indices."""
     if len(rows) > _FEW_ROWS:
         where = ((ends != starts + _ONE) | (ends > limits.obj[rows])).nonzero()[0]
@@ -129,24 +130,25 @@ def find_and_empty_irregular(starts: Positions, ends: Positions, limits: Numbers
     return found
 
 
-def find_reached(values: Numbers, limits: Numbers, rows: NDArray[np.intp]) -> list[int]:
-    """Return the indices into `rows` at which the value has reached the limit."""
+def find_reached(values: Positions, limits: Numbers, rows: Indices) -> list[int]:
+    """Return the indices of the values that have reached their row's limit."""
     if len(rows) <= _FEW_ROWS:
-        return [at for at, row in enumerate(rows.tolist()) if values[row] >= limits[row]]
-    found: list[int] = (values.obj[rows] >= limits.obj[rows]).nonzero()[0].tolist()
+        return [at for at, row in enumerate(rows.tolist()) if values.item(at) >= limits[row]]
+    found: list[int] = (values >= limits.obj[rows]).nonzero()[0].tolist()
     return found
 
 
-def append_to_each(arrays: list[Ints], items: Ints, lengths: Numbers, lasts: Numbers, rows: NDArray[np.intp]) -> None:
-    """Append an item to each array, and keep the array's length and last item up to date in its row."""
+def append_to_each(arrays: list[Ints], items: Ints, lengths: Numbers, lasts: Numbers, rows: Indices) -> Positions:
+    """Append an item to each array, and note its length and last item in its row. Return the lengths before."""
+    before: Positions = lengths.obj[rows]
     if len(items) > _FEW_ROWS:
-        lengths.obj[rows] += _ONE
-        lasts.obj[rows] = as_numpy(items).astype(np.int64)
+        lengths.obj[rows], lasts.obj[rows] = before + _ONE, as_numpy(items).astype(np.int64)
         deque(map(array.append, arrays, items), 0)  # A loop with no Python frames.
     else:
         for each, item, row in zip(arrays, items, rows.tolist()):
             each.append(item)
             lengths[row], lasts[row] = len(each), item
+    return before
 
 
 def copy_transposed(target: Numbers, shape: tuple[int, int, int], row: int, source: Ints, start: int, end: int) -> None:
