@@ -16,7 +16,7 @@ from benchmarks.timing import ratio, summary, take_turns
 from benchmarks.workloads import filled, random_tokens, time_decode, time_each, trace_prompts
 from prefixkv import Adapter, Media
 
-ROUNDS = 5
+ROUNDS = 9
 HYBRID = {"windows": (None, 1024, 1024, 1024)}
 
 
