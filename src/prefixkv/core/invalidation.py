@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from prefixkv.core.cache.listener import EVERYTHING, Dependency
+from prefixkv.core.cache.listener import EVERYTHING
 from prefixkv.core.parts import Parts
-from prefixkv.core.values.content import Content
+from prefixkv.core.values.content import Content, Dependency
 
 
 def drop(parts: Parts, stale: list[Dependency], model: str) -> None:

@@ -29,15 +29,7 @@ class Step:
     """
 
     __slots__ = (
-        "_appended",
-        "_earlier",
-        "_lifecycle",
-        "_open_step",
-        "layout",
-        "preempted",
-        "ready",
-        "sequences",
-        "starved",
+        "_appended", "_earlier", "_lifecycle", "_open_step", "layout", "preempted", "ready", "sequences", "starved",
         "waiting",
     )  # fmt: skip
 

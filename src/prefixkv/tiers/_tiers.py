@@ -6,7 +6,7 @@ import os
 from collections import deque
 
 from prefixkv._checks import check_type
-from prefixkv.core.cache.kinds import read_kinds
+from prefixkv.core.cache.kinds import kind_of
 from prefixkv.core.manager import BlockManager, attach_tiers
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.core.outside.saving import TierClient
@@ -132,7 +132,7 @@ class Tiers:
 def _check_pair(manager: BlockManager, pool: KVPool) -> None:
     check_type("manager", manager, BlockManager)
     check_type("pool", pool, KVPool)
-    suits = (manager.block_size, manager.groups) == (pool.block_size, read_kinds(None, pool.windows))
+    suits = (manager.block_size, manager.groups) == (pool.block_size, tuple(map(kind_of, pool.windows)))
     if not suits or manager.num_blocks > pool.num_blocks:
         raise InvalidValueError(
             f"build the manager with the pool's num_blocks={pool.num_blocks}, block_size={pool.block_size} and "

@@ -114,6 +114,10 @@ Kinds = tuple[GroupKind, ...]
 Windows = tuple[int | None, ...]
 
 
+def kind_of(window: int | None) -> GroupKind:
+    return Full() if window is None else Window(window)
+
+
 def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]) -> Kinds:
     """Check the two arguments by which a host can describe its layer groups."""
     if groups is not None and not (isinstance(windows, tuple) and windows == (None,)):
@@ -121,7 +125,7 @@ def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]
     name, example = ("windows", "(None, 4096)") if groups is None else ("groups", "(Full(), Window(4096))")
     if not is_ordered(given := windows if groups is None else groups):
         raise InvalidTypeError(f"{name} needs an entry per layer group, as in {example}, not {describe(given)}")
-    kinds = tuple(Full() if size is None else Window(size) for size in windows) if groups is None else tuple(groups)
+    kinds = tuple(map(kind_of, windows) if groups is None else groups)
     for kind in kinds:
         check_type("each of groups", kind, GroupKind)
         if type(kind).__module__ != __name__:

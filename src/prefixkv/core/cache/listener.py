@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import BlockTable
-from prefixkv.core.values.content import Content
+from prefixkv.core.values.content import Content, Dependency
 
-Dependency = tuple[str, str | bytes | int | None]
-"""Something that KV depends on and the host can name, such as `("adapter", "sql")`."""
 EVERYTHING: list[Dependency] = [("model", None)]
 
 

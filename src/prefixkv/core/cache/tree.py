@@ -14,12 +14,12 @@ import numpy as np
 
 from prefixkv.core.cache.allocator import Allocator
 from prefixkv.core.cache.groups import Groups
-from prefixkv.core.cache.listener import CacheListener, Dependency
+from prefixkv.core.cache.listener import CacheListener
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.policy import EvictionPolicy, ServedRequest
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.values.arrays import as_ints, without
-from prefixkv.core.values.content import Content, Scope, spans_within
+from prefixkv.core.values.content import Content, Dependency, Scope, spans_within
 
 
 class RadixTree:
@@ -160,7 +160,7 @@ class RadixTree:
     def trim(self, node: Node, column: int) -> int:
         """Unpublish an evictable leaf from `column` on, and return how many blocks that was."""
         size, num_kept = self.groups.block_size, column - node.start_column
-        table = node.table.columns(num_kept, node.end_column) if num_kept else node.table
+        table = node.columns(column, node.end_column) if num_kept else node.table
         for listener in self.listeners:
             listener.evicted(node, column, table)
         self.allocator.unpublish(blocks := table.blocks())
@@ -198,7 +198,7 @@ class RadixTree:
     def _split(self, node: Node, column: int) -> Node:
         """Cut a new parent off the front of `node`, so that whatever ends at `node` still does."""
         size, count = self.groups.block_size, column - node.start_column
-        cut, table, node.table = column * size, node.table.columns(0, count), node.columns(column, node.end_column)
+        cut, table = column * size, node.table.columns(0, count)
         spans = spans_within(node.spans, node.offset, cut)
         upper = Node(node.scope, node.tokens[: count * size], spans, table, node.start_column, column)
         upper.parent, upper.child_key, upper.last_used = node.parent, node.child_key, node.last_used
@@ -208,6 +208,7 @@ class RadixTree:
         assert node.parent is not None
         node.parent.children[node.child_key] = upper
         del node.tokens[: count * size]
+        node.table = node.columns(column, node.end_column)
         node.start_column, node.offset = column, cut
         node.spans = spans_within(node.spans, cut, node.end_column * size)
         self._link(upper, node, node.key(cut, cut + size))

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from prefixkv.core.cache.listener import EVERYTHING, CacheListener, Dependency
+from prefixkv.core.cache.listener import EVERYTHING, CacheListener
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.parts import Parts
 from prefixkv.core.values.arrays import Ints
-from prefixkv.core.values.content import Content, spans_within
+from prefixkv.core.values.content import Content, Dependency, spans_within
 from prefixkv.core.values.digest import digest
 from prefixkv.core.values.hashing import chain, root_hash
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.cache.listener import CacheListener, Dependency
+from prefixkv.core.cache.listener import CacheListener
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.outside.ledger import Ledger
@@ -22,7 +22,7 @@ from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.arrays import as_numpy
-from prefixkv.core.values.content import Content
+from prefixkv.core.values.content import Content, Dependency
 
 
 @dataclass

@@ -21,22 +21,17 @@ class AdmissionCost(NamedTuple):
 
 
 def admission_cost(
-    tree: RadixTree,
-    content: Content,
-    max_hit_length: int,
-    unsplittable: list[Range],
-    available: int,
-    exact: bool = False,
+    tree: RadixTree, content: Content, max_tokens: int, unsplittable: list[Range], available: int, exact: bool = False
 ) -> AdmissionCost:
     """Find the best match and its cost. If there is clearly room, that is only an upper bound, unless `exact`."""
-    match, groups = match_prefix(tree, content, max_hit_length, tree.partial_hits), tree.groups
+    match, groups = match_prefix(tree, content, max_tokens, tree.partial_hits), tree.groups
     bound = groups.count_blocks(len(content.tokens)) + groups.count
     if bound <= available and not exact and not groups.local:
         return AdmissionCost(match, len(match.table.ids), bound, bound)  # No need to count who holds what.
     best = _count(tree, content, match, unsplittable)
     if best.peak_blocks > available and match.num_tokens % groups.block_size:
         # A partial hit needs a column more, so it is given up if only that does not fit.
-        aligned = _count(tree, content, match_prefix(tree, content, max_hit_length, False), unsplittable)
+        aligned = _count(tree, content, match_prefix(tree, content, max_tokens, False), unsplittable)
         if aligned.peak_blocks <= available:
             return aligned
     return best

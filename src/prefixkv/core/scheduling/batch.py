@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
 
+from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.scheduling.rows import Rows
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.arrays import Ints, Positions, append_to_each, find_reached
@@ -15,21 +17,20 @@ _ROW, _TOKENS = attrgetter("row"), attrgetter("tokens")
 
 
 class Batch:
-    __slots__ = ("_list_indices", "_rows", "is_current", "row_numbers", "states", "tokens")
-
     def __init__(self, rows: Rows, states: list[SequenceState]) -> None:
         self.states = states
         self.row_numbers = np.array(list(map(_ROW, states)), np.intp)
         self.tokens = list(map(_TOKENS, states))
         self.is_current = True  # False once it is no longer remembered, or one of its sequences has closed.
         self._rows = rows
-        self._list_indices: dict[SequenceState, int] | None = None
 
-    @property
+    @cached_property
     def list_indices(self) -> dict[SequenceState, int]:
-        if self._list_indices is None:
-            self._list_indices = dict(zip(self.states, range(len(self.states))))
-        return self._list_indices
+        return dict(zip(self.states, range(len(self.states))))
+
+    @cached_property
+    def list_indices_by_table(self) -> dict[BlockTable, int]:
+        return {state.table: at for at, state in enumerate(self.states)}
 
     def plan_to(self, ends: Positions) -> None:
         self._rows.num_planned.obj[self.row_numbers] = ends

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.cache.groups import Groups
-from prefixkv.core.cache.table import BlockTable, Change
+from prefixkv.core.cache.table import Change
 from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.values.arrays import copy_transposed
 
@@ -22,11 +22,10 @@ _MAX_UNSEEN = 4096
 class _Buffer:
     """The dense array of one batch, `[groups, sequences, width]`, and the changes that it has yet to see."""
 
-    def __init__(self, batch: Batch, num_groups: int, width: int, list_indices: dict[BlockTable, int]) -> None:
+    def __init__(self, batch: Batch, num_groups: int, width: int) -> None:
         self.shape = (num_groups, len(batch.states), width)
         self.unseen: list[Change] = []
         self._batch = batch
-        self.list_indices = list_indices  # Filled when first needed, and passed on to the batch's next buffer.
         self.flat = _build(batch, num_groups, width)
         self._references = sys.getrefcount(self.flat)
 
@@ -35,9 +34,7 @@ class _Buffer:
         return sys.getrefcount(self.flat) > self._references
 
     def catch_up(self) -> None:
-        if not self.list_indices:
-            self.list_indices.update({state.table: at for at, state in enumerate(self._batch.states)})
-        flat, shape, find = self.flat.data, self.shape, self.list_indices.get
+        flat, shape, find = self.flat.data, self.shape, self._batch.list_indices_by_table.get
         for table, first, end in self.unseen:
             if (list_index := find(table)) is not None:
                 copy_transposed(flat, shape, list_index, table.ids, first, end)
@@ -94,7 +91,6 @@ class DenseTables:
     def _current_array(self, batch: Batch, width: int) -> NDArray[np.int32]:
         """Use the free buffer that was used longest ago, so that none falls ever further behind."""
         buffers = self._buffers.get(batch)
-        list_indices = buffers[0].list_indices if buffers else {}
         if not buffers or buffers[0].shape[2] != width:
             self._buffers = {other: kept for other, kept in self._buffers.items() if other.is_current}
             buffers = self._buffers[batch] = []
@@ -104,7 +100,7 @@ class DenseTables:
                 buffer.catch_up()
                 break
         else:
-            buffer = _Buffer(batch, self._groups.count, width, list_indices)
+            buffer = _Buffer(batch, self._groups.count, width)
             del buffers[: 1 - _MAX_BUFFERS]
         buffers.append(buffer)
         return buffer.flat.reshape(buffer.shape)

@@ -122,17 +122,21 @@ class BlockHolder(Content):
             mine, theirs = own.matrix(), published.matrix()
             is_duplicate = (mine != theirs) & (mine != HOLE) & (theirs != HOLE)
             tree.allocator.hold(as_ints(theirs[is_duplicate]))
-            self.table.replace(first, BlockTable(groups, as_ints(np.where(is_duplicate, theirs, mine).ravel())))
+            self.table.replace(first, BlockTable(groups, as_ints(np.where(is_duplicate, theirs, mine))))
             self._release_after_open_steps(as_ints(mine[is_duplicate]))
             self.holders.counters.merged_blocks += int(np.count_nonzero(is_duplicate))
-            missing = BlockTable(groups, as_ints(np.where(theirs == HOLE, mine, HOLE).ravel()))
-            if groups.local and (not self.shares_blocks or self._may_publish(missing)):
-                for node in reversed(list(last.path_after(first))):
-                    column = max(first, node.start_column)
-                    if (part := missing.columns(column - first, node.end_column - first)).blocks():
-                        tree.fill_holes(node, self, column, part)
+            if groups.local:
+                self._fill_holes(last, first, BlockTable(groups, as_ints(np.where(theirs == HOLE, mine, HOLE))))
         tree.compact(last, first - 1)
         return last
+
+    def _fill_holes(self, last: Node, first: int, table: BlockTable) -> None:
+        """Publish the blocks of `table` into the holes of the path to `last`, from column `first` on."""
+        if not self.shares_blocks or self._may_publish(table):
+            for node in reversed(list(last.path_after(first))):
+                column = max(first, node.start_column)
+                if (part := table.columns(column - first, node.end_column - first)).blocks():
+                    self.holders.tree.fill_holes(node, self, column, part)
 
     def _drop_covered_partial_nodes(self, node: Node, end: int) -> None:
         """A partial node is of no use beside one that begins with all of its tokens."""

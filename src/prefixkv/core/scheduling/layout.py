@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, describe, is_ordered
-from prefixkv.core.cache.kinds import Kinds, Windows, as_windows, read_kinds
+from prefixkv.core.cache.kinds import Kinds, Windows, as_windows, kind_of
 from prefixkv.core.scheduling.sharing import SharedPrefixes, find_shared_prefixes
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
@@ -96,8 +96,8 @@ class Layout:
         """
         tables, seq_lens = self.block_tables(group), self.seq_lens
         # A layout that a host has built or stored may have `windows` alone.
-        kinds = self.groups if isinstance(self, _LayoutWithoutWindows) else read_kinds(None, self.windows)
-        seq_lens = np.where(kinds[group].first_position(seq_lens - 1) < self.block_size, seq_lens, 0)
+        kind = self.groups[group] if isinstance(self, _LayoutWithoutWindows) else kind_of(self.windows[group])
+        seq_lens = np.where(kind.first_position(seq_lens - 1) < self.block_size, seq_lens, 0)
         return find_shared_prefixes(tables, self.query_start, seq_lens, self.block_size)
 
     def split(self, parts: Iterable[Iterable[int]]) -> list[Layout]:

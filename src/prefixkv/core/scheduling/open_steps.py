@@ -95,7 +95,7 @@ class OpenStep:
 
     def append_sampled(self, batch: Batch, tokens: Ints) -> None:
         self._appended = batch, batch.append(tokens)
-        if batch is not self.batch:
+        if not self.batch.is_current:
             for state in batch.states:
                 if not state.is_admitted:  # It was preempted since, and may be in the wait queue.
                     state.tokens_changed()

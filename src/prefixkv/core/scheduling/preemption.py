@@ -46,15 +46,21 @@ class Preemption:
         if not candidates or num_lacking > self._max_freed:
             return None
         if first != self._satisfiable_from:
-            holds, count, freed = self._ending_holds(in_transfers, tail), 0, 0
-            while not count or (freed < num_lacking and count < len(candidates)):  # The last 1, 2, 4 and so on.
-                count = 2 * count or 1
-                freed = self._count_freed(holds + [self._states[at].table.blocks() for at in candidates[-count:]])
+            freed = self._count_freed_by_last(candidates, num_lacking, self._ending_holds(in_transfers, tail))
             if freed < num_lacking:
                 self._max_freed = freed
                 return None
             self._satisfiable_from = first
         return candidates[-1]
+
+    def _count_freed_by_last(self, candidates: list[int], enough: int, ending_holds: list[Ints]) -> int:
+        """Count what the last 1, 2, 4 and so on of `candidates` would free, until that is `enough` or all are in."""
+        count = 1
+        while True:
+            freed = self._count_freed(ending_holds + [self._states[at].table.blocks() for at in candidates[-count:]])
+            if freed >= enough or count >= len(candidates):
+                return freed
+            count *= 2
 
     def _count_freed(self, holds: list[Ints]) -> int:
         return self._allocator.count_held_only_by(holds) - self._num_promised

@@ -68,7 +68,7 @@ def without(ints: Ints, value: int) -> Ints:
 
 def fill(counts: Numbers, ids: Ints, value: int) -> None:
     if len(ids) > _FEW_BLOCKS:
-        counts.obj[np.frombuffer(ids, np.int32).astype(np.intp)] = _AS_ARRAY[value]
+        counts.obj[as_numpy(ids).astype(np.intp)] = _AS_ARRAY[value]
     else:
         for each in ids:
             counts[each] = value
@@ -77,7 +77,7 @@ def fill(counts: Numbers, ids: Ints, value: int) -> None:
 def add(counts: Numbers, ids: Ints, amount: int, limit: int = 0) -> int:
     """Add `amount` to the counts at the distinct `ids`, and return how many were below `limit` before."""
     if len(ids) > _FEW_BLOCKS:
-        before = counts.obj[where := np.frombuffer(ids, np.int32).astype(np.intp)]
+        before = counts.obj[where := as_numpy(ids).astype(np.intp)]
         counts.obj[where] = before + _AS_ARRAY[amount]
         return limit and int(np.count_nonzero(before < _AS_ARRAY[limit]))
     num_below = 0
@@ -91,7 +91,7 @@ def add(counts: Numbers, ids: Ints, amount: int, limit: int = 0) -> int:
 def subtract(counts: Numbers, ids: Ints, amount: int) -> tuple[int, Ints]:
     """Undo `add`. Return how many counts are now below `amount`, and the ids of those that are 0."""
     if len(ids) > _FEW_BLOCKS:
-        where = np.frombuffer(ids, np.int32).astype(np.intp)
+        where = as_numpy(ids).astype(np.intp)
         counts.obj[where] = after = counts.obj[where] - _AS_ARRAY[amount]
         most = after.item(after.argmax())
         num_below = len(ids) if most < amount else int(np.count_nonzero(after < _AS_ARRAY[amount]))

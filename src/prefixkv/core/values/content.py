@@ -12,6 +12,9 @@ from prefixkv.core.values.digest import digest, encode_scalar
 
 _NO_TOKEN = b"\xff\xff\xff\xff"  # Opens a span's key, so that it cannot be mistaken for the tokens around it.
 
+Dependency = tuple[str, str | bytes | int | None]
+"""Something that KV depends on and the host can name, such as `("adapter", "sql")`."""
+
 
 class Scope(NamedTuple):
     """What all of a sequence's KV depends on. Different scopes share nothing."""
@@ -25,7 +28,7 @@ class Scope(NamedTuple):
     def of(cls, adapter: str | int | None, version: str | bytes | int | None, salt: str | bytes | None) -> Scope:
         return cls(encode_scalar(adapter) + encode_scalar(version) + encode_scalar(salt), adapter, version, salt)
 
-    def dependencies(self) -> list[tuple[str, str | bytes | int | None]]:
+    def dependencies(self) -> list[Dependency]:
         """List what `invalidate` can name it by."""
         return [(field, name) for field, name in (("adapter", self.adapter), ("salt", self.salt)) if name is not None]
 
