@@ -1,6 +1,6 @@
 """A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch."""
 
-from prefixkv.core.cache.kinds import Chunked, Full, GroupKind, Window
+from prefixkv.core.cache.kinds import Chunked, Full, GroupKind, Recurrent, Window
 from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.explain import Explanation
@@ -8,7 +8,7 @@ from prefixkv.core.manager import BlockManager, Probe
 from prefixkv.core.outside.events import AllCleared, BlocksRemoved, BlocksStored, Events
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.core.outside.transfers import Transfers
-from prefixkv.core.scheduling.layout import Layout
+from prefixkv.core.scheduling.layout import Layout, StateWork
 from prefixkv.core.scheduling.sharing import SharedPrefixes
 from prefixkv.core.sequence import Sequence
 from prefixkv.core.stats import Stats
@@ -51,10 +51,12 @@ __all__ = [
     "PrefixKVError",
     "Probe",
     "Prompt",
+    "Recurrent",
     "Sequence",
     "ServedRequest",
     "SharedPrefixes",
     "StateError",
+    "StateWork",
     "Stats",
     "Step",
     "Transfer",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,7 +30,11 @@ def audit(parts: Parts) -> None:
     held = [state.table.ids for state in states] + (fetcher.held() if fetcher else [])
     held += [blocks for _, _, blocks in parts.open_steps.deferred if blocks]
     held += [copy.sources.ids for step in parts.open_steps.steps for copy in step.copies.values()]
-    _check_blocks(parts, held, [node.table.ids for node in nodes])
+    held += [blocks for step in parts.open_steps.steps if step.states for blocks in step.states.held()]
+    checkpoints = [point.checkpoint for node in nodes for point in node.points if point.checkpoint is not None]
+    _require(len(checkpoints) == parts.tree.num_checkpoints, "the checkpoints are miscounted")
+    _check_blocks(parts, held, [node.table.ids for node in nodes] + checkpoints)
+    _check_indices(parts, states)
 
 
 def _require(condition: object, fault: str) -> None:
@@ -50,6 +55,22 @@ def _check_blocks(parts: Parts, held: list[Ints], published: list[Ints]) -> None
     _require(np.array_equal(free, (ref_counts == 0).nonzero()[0]), "the free list is not the unused blocks")
 
 
+def _check_indices(parts: Parts, states: list[SequenceState]) -> None:
+    indices, working = parts.lifecycle.indices, parts.lifecycle.states
+    if indices is None:
+        return
+    taken = [state.index for state in states if state.index is not None]
+    _require(sorted([*taken, *indices.free]) == list(range(indices.count)), "an index is shared or has leaked")
+    for state in states:
+        _require(state.is_admitted or state.index is None, "a sequence that holds nothing has an index")
+        if working is not None and state.is_admitted:
+            has_state = state.index is not None or state in working.forks
+            _require(has_state or state in working.lost, "a sequence has no recurrent state")
+    if working is not None:
+        _require(working.due.keys() <= indices.free.keys(), "an index was reused before its state was saved")
+        _require(all(map(parts.open_steps.containing, working.lost)), "a sequence kept its blocks without its state")
+
+
 def _check_node(node: Node, num_locks: int) -> None:
     groups, length, children = node.table.groups, len(node.tokens), node.children
     size, num_columns, is_root = groups.block_size, node.end_column - node.start_column, node.parent is None
@@ -64,6 +85,11 @@ def _check_node(node: Node, num_locks: int) -> None:
     _require(node.spans == spans_within(node.spans, node.offset, node.offset + length), "a node has a stray span")
     _require(node.sorted_child_keys in (None, sorted(children)), "the sorted child keys are off")
     _require(not any(HOLE in node.table.group(group) for group in groups.full), "a full-attention group has a hole")
+    columns = [node.start_column, *(point.column for point in node.points), node.end_column + 1]
+    is_placed = all(a < b for a, b in pairwise(columns)) and all(point.node is node for point in node.points)
+    _require(is_placed, "a resume point is misplaced")
+    sizes = {len(point.checkpoint) for point in node.points if point.checkpoint is not None}
+    _require(sizes <= {groups.checkpoint_blocks}, "a checkpoint is torn")
     for key, child in children.items():
         is_adjacent = child.start_column == node.end_column == child.offset // size
         _require(child.parent is node and is_adjacent, "a child is misplaced")

@@ -13,7 +13,7 @@ from prefixkv.core.values.content import Content, Scope
 
 Kind = Literal[
     "complete", "disabled", "in_flight", "window", "atomic", "evicted", "invalidated", "media", "adapter", "version",
-    "salt", "tokens", "never_seen",
+    "salt", "tokens", "never_seen", "checkpoint",
 ]  # fmt: skip
 _Finding = tuple[Kind, int, str]
 
@@ -55,7 +55,10 @@ def _find_reason(parts: Parts, content: Content, match: PrefixMatch) -> _Finding
         for span in content.spans:
             if span.atomic and span.start < end < span.end:
                 return "atomic", span.start, f"only a part of the atomic span at position {span.start} is cached"
-        return "window", end, f"the tokens match up to position {end}, but the window before it is gone"
+        point = match.node and match.node.point_at(match.num_equal_columns)
+        if parts.tree.groups.recurrent and not (point and point.checkpoint):
+            return "checkpoint", end, f"the tokens match up to position {end}, but no checkpoint of the state is there"
+        return "window", end, f"the tokens match up to position {end}, but the window or chunk before it is gone"
     if cause := parts.evictor.history.recall(content, match.num_equal_columns):
         return cause, end, f"the block at position {end} was {cause}"
     position, tokens_position, continues = _divergence(match.node, match.num_equal_columns, content, size)

@@ -14,7 +14,7 @@ from prefixkv._checks import check_int, check_name, check_number, check_salt, ch
 from prefixkv.core import invalidation
 from prefixkv.core.audit import audit
 from prefixkv.core.cache.groups import Groups
-from prefixkv.core.cache.kinds import NEVER, GroupKind, as_windows, read_kinds
+from prefixkv.core.cache.kinds import NEVER, GroupKind, Recurrent, as_windows, read_kinds
 from prefixkv.core.cache.listener import EVERYTHING
 from prefixkv.core.cache.policy import EvictionPolicy
 from prefixkv.core.cache.tree import RadixTree
@@ -39,6 +39,7 @@ from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, 
 
 MAX_BLOCKS = 2**27
 MAX_BLOCK_SIZE = 2**16
+MAX_RUNNING = 2**20
 
 _STATE = attrgetter("_state")
 
@@ -60,8 +61,11 @@ class BlockManager:
     - `model`: the identity of the weights. It enters every hash.
     - `groups`: the kind of each layer group, such as `(Full(), Window(4096))`. All draw on the one set of blocks.
     - `windows`: the same in short, as in `(None, 4096)`. Pass only one of the two.
+    - `recurrent`: the model also has recurrent layers, or with `groups=()` only those. It needs `max_running`.
+    - `max_running`: how many sequences can run at once. Each has an index below it.
     - `eviction`: `"lru"`, `"adaptive"` or an `EvictionPolicy`.
-    - `partial_hits`: let a hit run to the exact token, by copying the block in which it ends.
+    - `partial_hits`: let a hit run to the exact token, by copying the block in which it ends. With `recurrent`, a hit
+      ends at a checkpoint all the same.
     - `prefix_cache`: with `False`, nothing is published or reused.
     - `clock`: seconds, read only for the `ttl` of leases.
 
@@ -81,18 +85,24 @@ class BlockManager:
         prefix_cache: bool = True,
         clock: Callable[[], float] = time.monotonic,
         groups: Iterable[GroupKind] | None = None,
+        recurrent: Recurrent | None = None,
+        max_running: int | None = None,
     ) -> None:
         num_blocks = check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
-        block_size, kinds = check_int("block_size", block_size, 1, MAX_BLOCK_SIZE), read_kinds(groups, windows)
+        block_size = check_int("block_size", block_size, 1, MAX_BLOCK_SIZE)
+        max_running = None if max_running is None else check_int("max_running", max_running, 1, MAX_RUNNING)
+        if recurrent is not None:
+            _check_recurrent(recurrent, num_blocks, max_running)
+        kinds = read_kinds(groups, windows, recurrent is not None)
         check_type("model", model, str)
         check_type("partial_hits", partial_hits, bool)
         check_type("prefix_cache", prefix_cache, bool)
         if not callable(clock):
             raise InvalidTypeError(f"clock must be a function that returns seconds, not {describe(clock)}")
         policy = choose_policy(eviction)
-        policy.start(num_blocks // len(kinds) * block_size, block_size)
-        self._tree = RadixTree(Groups(block_size, kinds), num_blocks, policy, partial_hits)
-        self._parts = Parts(model, self._tree, prefix_cache, clock)
+        policy.start(num_blocks // (len(kinds) or 1) * block_size, block_size)
+        self._tree = RadixTree(Groups(block_size, kinds, recurrent), num_blocks, policy, partial_hits and not recurrent)
+        self._parts = Parts(model, self._tree, prefix_cache, clock, max_running)
         self._lifecycle = self._parts.lifecycle
         self._transfers: Transfers | None = None
         self._events: Events | None = None
@@ -119,23 +129,44 @@ class BlockManager:
         return as_windows(self.groups)
 
     @property
+    def recurrent(self) -> Recurrent | None:
+        """The model's recurrent layers, if it has any."""
+        return self._tree.groups.recurrent
+
+    @property
+    def max_running(self) -> int | None:
+        """How many sequences can have an index at once, or `None` if they get none."""
+        return self._lifecycle.indices.count if self._lifecycle.indices else None
+
+    @property
     def model(self) -> str:
         """The identity of the weights."""
         return self._parts.model
 
-    def open(self, prompt: Prompt | TokensLike, *, max_cached: int | None = None, store: bool = True) -> Sequence:
+    def open(
+        self,
+        prompt: Prompt | TokensLike,
+        *,
+        max_cached: int | None = None,
+        store: bool = True,
+        resume_at: Iterable[int] = (),
+    ) -> Sequence:
         """Start a sequence. It takes no blocks, so this can be called on arrival.
 
         `max_cached` caps the hit, as prompt logprobs need; after a preemption, what it had computed can be hit too.
-        With `store=False` it publishes nothing. Raises `CapacityError` if the prompt could not run even in an empty
-        pool.
+        With `store=False` it publishes nothing. `resume_at` has positions in the prompt at which later requests are
+        expected to branch: a hybrid model keeps a resume point at the last block boundary up to each. Raises
+        `CapacityError` if the prompt could not run even in an empty pool.
         """
         content, parts, holders = content_of(prompt), self._parts, self._parts.holders
         cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, NEVER)
         if type(store) is not bool:
             check_type("store", store, bool)
+        request = RequestInfo(len(content.tokens), cap)
+        if type(resume_at) is not tuple or resume_at:
+            request.resume_at = _read_positions(resume_at, len(content.tokens))
         parts.scheduler.check_capacity(len(content.tokens), content.atomic_ranges())
-        state = SequenceState(holders, content, RequestInfo(len(content.tokens), cap), store and holders.use_cache)
+        state = SequenceState(holders, content, request, store and holders.use_cache)
         parts.counters.open_sequences += 1
         return Sequence(self._lifecycle, state)
 
@@ -255,7 +286,8 @@ class BlockManager:
         total, free = self.num_blocks, self._tree.allocator.num_free
         held = min(self._tree.allocator.num_held, total - free)  # Another thread may read between two updates.
         blocks = {"num_blocks": total, "free_blocks": free, "held_blocks": held, "cached_blocks": total - free - held}
-        return Stats(**blocks, leases=parts.leases.count_active(), **asdict(parts.counters))
+        num_leases, num_checkpoints = parts.leases.count_active(), self._tree.num_checkpoints
+        return Stats(**blocks, leases=num_leases, checkpoints=num_checkpoints, **asdict(parts.counters))
 
     def check(self) -> None:
         """Raise `InvariantError` if the bookkeeping is inconsistent. It scans the pool, so it is for tests."""
@@ -308,6 +340,20 @@ def attach_tiers(manager: BlockManager, client: TierClient | None) -> Transfers:
 def existing_or_new_events(manager: BlockManager) -> Events:
     """Do as `manager.events()` does, but keep a bound that the host has set."""
     return manager._events or manager.events()
+
+
+def _check_recurrent(recurrent: Recurrent, num_blocks: int, max_running: int | None) -> None:
+    check_type("recurrent", recurrent, Recurrent)
+    if max_running is None:
+        raise InvalidValueError("recurrent needs max_running: the number of working states that the host keeps")
+    if recurrent.blocks > num_blocks:
+        raise InvalidValueError(f"a checkpoint of {recurrent.blocks} blocks does not fit in a pool of {num_blocks}")
+
+
+def _read_positions(positions: Iterable[int], length: int) -> tuple[int, ...]:
+    if not is_ordered(positions):
+        raise InvalidTypeError(f"resume_at must be a list of positions in the prompt, not {describe(positions)}")
+    return tuple([check_int("each of resume_at, a position in the prompt,", each, 0, length) for each in positions])
 
 
 def _read_counts(counts: Any, sequences: list[Sequence]) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.eviction.evictor import Evictor
 from prefixkv.core.eviction.leases import Leases
+from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.eviction.queue import WaitQueue
 from prefixkv.core.scheduling.holder import Holders
 from prefixkv.core.scheduling.lifecycle import Lifecycle
@@ -18,14 +19,17 @@ from prefixkv.core.stats import Counters
 class Parts:
     """Each part knows only those that are built before it."""
 
-    def __init__(self, model: str, tree: RadixTree, use_cache: bool, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, model: str, tree: RadixTree, use_cache: bool, clock: Callable[[], float], max_running: int | None
+    ) -> None:
         self.model = model
         self.tree = tree
         self.counters = Counters()
         self.leases = Leases(tree, clock)
         self.queue = WaitQueue(tree)
+        self.points = points = ResumePoints(tree, self.leases, self.queue) if tree.groups.needs_points else None
         self.open_steps = OpenSteps()
-        self.holders = Holders(tree, self.queue, self.counters, use_cache, self.open_steps.defer)
-        self.evictor = Evictor(tree, self.leases, self.queue, self.holders.last_nodes, self.counters)
-        self.lifecycle = Lifecycle(self.holders, self.open_steps)
+        self.holders = Holders(tree, self.queue, points, self.counters, use_cache, self.open_steps.defer)
+        self.evictor = Evictor(tree, self.leases, self.queue, points, self.holders.last_nodes, self.counters)
+        self.lifecycle = Lifecycle(self.holders, self.open_steps, max_running)
         self.scheduler = Scheduler(self.lifecycle, self.evictor)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, check_type
+from prefixkv.core.scheduling.admission import admission_cost
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.content import spans_within
@@ -65,6 +66,25 @@ class Sequence:
         request = self._state.request
         return min(self._state.hit_length, request.prompt_length) if request.num_cached is None else request.num_cached
 
+    @property
+    def index(self) -> int | None:
+        """With `max_running`, its index, from its first step until it holds nothing again. Otherwise `None`."""
+        return None if self._state.is_closed else self._state.index
+
+    @property
+    def next_resume_point(self) -> int | None:
+        """With recurrent state, the next position among its pending tokens at which a step should end, if any.
+
+        `plan` ends its chunk there, unless that would split drafts.
+        """
+        state, tree = self._state, self._state.holders.tree
+        if state.is_closed or not tree.groups.recurrent:
+            return None
+        if state.is_admitted:
+            return state.next_checkpoint_position(state.placement, state.num_planned)
+        match = admission_cost(tree, state, state.max_hit_length, state.unsplittable_ranges(), 0).match
+        return state.next_checkpoint_position(state.placement_after(match), match.num_tokens)
+
     def append(self, tokens: TokensLike, draft: bool = False) -> None:
         """Add one token id or several. Drafts are planned whole, with the token before them, or not at all.
 
@@ -95,8 +115,9 @@ class Sequence:
     def truncate(self, length: int) -> None:
         """Drop the tokens from `length` on. Do it inside the step to keep rejected drafts from being published.
 
-        Going back to where it has released the blocks of a window or chunk also preempts. Raises `InvalidValueError`
-        for a length below 1, past the end, or inside an atomic span.
+        Going back to where it has released the blocks of a window or chunk also preempts. So does dropping tokens that
+        have entered a recurrent state, but for rejected drafts with `draft_states`. Raises `InvalidValueError` for a
+        length below 1, past the end, or inside an atomic span.
         """
         state = self._open_state()
         length = check_int("length", length, 1, len(state.tokens))
@@ -104,9 +125,7 @@ class Sequence:
             if span.atomic:
                 raise InvalidValueError(f"length {length} is inside the atomic span [{span.start}, {span.end})")
         if length < len(state.tokens):
-            self._lifecycle.truncate(state, length)
-            if state.has_released_for(length):
-                self.preempt()
+            self._state = self._lifecycle.truncate(state, length)
 
     def fork(self) -> Sequence:
         """A sequence with the same tokens and blocks. Inside a step, it shares that step's outcome."""

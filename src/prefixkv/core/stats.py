@@ -45,6 +45,13 @@ class Stats:
     """Blocks copied before a write, for forks, truncation and partial hits."""
     loaded_blocks: int
     """Blocks that arrived from a tier."""
+    saved_checkpoints: int = 0
+    """Recurrent states that committed steps have saved."""
+    restored_checkpoints: int = 0
+    """Recurrent states that committed steps have loaded, one for each hit."""
+
+    checkpoints: int = 0
+    """The checkpoints in the cache now. Their blocks count as cached, or as held while they are read."""
 
     @property
     def hit_rate(self) -> float:
@@ -68,3 +75,5 @@ class Counters:
     merged_blocks: int = 0
     copied_blocks: int = 0
     loaded_blocks: int = 0
+    saved_checkpoints: int = 0
+    restored_checkpoints: int = 0

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.scheduling.batch import Batch
-from prefixkv.core.scheduling.layout import Layout
+from prefixkv.core.scheduling.layout import Layout, StateWork
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.scheduler import Outcome
 from prefixkv.core.sequence import Sequence
@@ -92,6 +92,16 @@ class Step:
         """`[n, 2]`: whole blocks to copy (source, destination) before any write."""
         return self.layout.copies
 
+    @property
+    def seq_indices(self) -> NDArray[np.int32] | None:
+        """`[S]`: each sequence's index, or `None` without `max_running`."""
+        return self.layout.seq_indices
+
+    @property
+    def states(self) -> StateWork:
+        """The `saves`, `copies`, `zeros` and `loads` of recurrent states to run, in that order, before the forward."""
+        return self.layout.states
+
     def slots(self, group: int = 0) -> NDArray[np.int64]:
         """`[T]`: where to write each token's K and V, as `block * block_size + offset`."""
         return self.layout.slots(group)
@@ -143,7 +153,8 @@ class Step:
     def abort(self) -> None:
         """Return the step's tokens to pending, and drop what `append` added. Later open steps are aborted too.
 
-        Safe twice. Raises `StateError` if the step has committed.
+        With recurrent state, its sequences go back to their best checkpoints. Safe twice. Raises `StateError` if the
+        step has committed.
         """
         step = self._open_step
         if step.status != "aborted":

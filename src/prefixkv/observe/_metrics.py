@@ -33,6 +33,8 @@ _COUNTERS = {
     "merged_blocks": "Blocks that were computed twice.",
     "copied_blocks": "Blocks copied before a write.",
     "loaded_blocks": "Blocks that arrived from a tier.",
+    "saved_checkpoints": "Recurrent states that were saved.",
+    "restored_checkpoints": "Recurrent states that were loaded for a hit.",
 }
 
 
@@ -93,6 +95,7 @@ def _manager_rows(manager: BlockManager) -> Iterator[_Row]:
     yield "gauge", "blocks", "Blocks of the pool.", "state", blocks
     yield "gauge", "open_sequences", "Sequences that are open.", None, stats.open_sequences
     yield "gauge", "leases", "Leases in force.", None, stats.leases
+    yield "gauge", "checkpoints", "Checkpoints of recurrent state in the cache.", None, stats.checkpoints
     for name, text in _COUNTERS.items():
         yield "counter", name, text, None, getattr(stats, name)
 

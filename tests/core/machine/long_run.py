@@ -11,6 +11,11 @@ from unittest.mock import patch
 from tests.core.machine.world import ACTIONS, World
 
 
+def short_distances():
+    """Bring resume points close enough together for prompts of a few blocks."""
+    return patch.multiple("prefixkv.core.scheduling.placement", _TEMPLATE_TOKENS=2, _REPLY_TOKENS=4, _GUESS_GAP=2)
+
+
 @contextmanager
 def large_scale_paths():
     """Send small cases down the code paths that are otherwise taken only by large ones."""
@@ -30,7 +35,7 @@ def run_episode(seed, steps=250):
     rng = random.Random(seed)
     # Leaving some actions out of each episode lets the others go deeper.
     weights = [weight * (weight > 9 or rng.random() < 0.7) for weight in ACTIONS.values()]
-    with large_scale_paths() if seed % 3 == 0 else ExitStack():
+    with short_distances(), large_scale_paths() if seed % 3 == 0 else ExitStack():
         world = World(rng)
         for action in rng.choices(list(ACTIONS), weights, k=steps):
             getattr(world, action)(rng)

@@ -34,8 +34,12 @@ class Cached:
     def __init__(self, manager, device):
         self.groups, self.size = groups, size = device.groups, device.block_size
         nodes, count = manager._parts.tree.nodes(), len(groups)
-        self.table = np.array([block for node in nodes for block in node.table.ids], np.intp).reshape(-1, count)
         self.lengths = np.array([min(size, n.num_tokens - at) for n in nodes for at in range(0, n.num_tokens, size)])
+        ids = [block for node in nodes for block in node.table.ids]
+        self.table = np.array(ids, np.intp).reshape(len(self.lengths), count)
+        self.num_blocks, self.checkpoint_blocks = manager.num_blocks, device.checkpoint_blocks
+        saved = [point.checkpoint for node in nodes for point in node.points if point.checkpoint]
+        self.checkpoints = {device.read_checkpoint(list(blocks)) for blocks in saved}
         self.prints = device.pool[self.table] ^ np.arange(count)[:, None]  # [column, group, token]
         columns, numbers = ((self.table >= 0) & (self.lengths == size)[:, None]).nonzero()
         # The group and the last fingerprint of each full block.
@@ -55,9 +59,18 @@ class Cached:
             for last in range(first_read(group, query) // size * size + size - 1, end, size)
         )
 
+    def can_restore(self, truth, prints, position):
+        """Whether a checkpoint and the KV before it are cached, and fit in the pool beside the first step's blocks."""
+        end = max([position + 1, *(b for a, b in truth.atomic_spans() if a == position)])
+        end = len(truth.tokens) if truth.drafts else end
+        fits = count_blocks_read(self.groups, self.size, position, end) + self.checkpoint_blocks <= self.num_blocks
+        return fits and prints[position - 1] in self.checkpoints and self.has_all_read(prints, position, position)
+
     def longest_hit(self, truth, limit, partial=False):
         """The least that a request must reuse of its first `limit` tokens."""
         size, prints, spans = self.size, truth.fingerprints(limit).tolist(), truth.atomic_spans()
+        if self.checkpoint_blocks:
+            return max((end for end in range(size, limit + 1, size) if self.can_restore(truth, prints, end)), default=0)
         # Some queries read no earlier block. The cache need still know a prefix only as far as it has a block of it.
         ends = range(size, limit + 1, size)
         known = max((e for e in ends for g in range(len(self.groups)) if (g, prints[e - 1]) in self.blocks), default=0)

@@ -1,4 +1,7 @@
-"""A stand-in for a device. Each slot holds a fingerprint of everything that its KV would depend on."""
+"""A stand-in for a device. Each slot holds a fingerprint of everything that its KV would depend on.
+
+A recurrent state is the fingerprint of the last token that went into it.
+"""
 
 import math
 from collections import Counter
@@ -10,7 +13,7 @@ from prefixkv import AllCleared, BlocksStored, Media
 from prefixkv.core.values.hashing import chain, root_hash
 from tests.core.machine.oracle import first_read
 
-JUNK = -1
+JUNK, EMPTY = -1, -2
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Truth:
     most_computed: int = 0
     sure_limit: float = math.inf  # Drafts and a cut span can keep a hit from going further.
     unknown: list = field(default_factory=list)
+    resume_at: tuple = ()
+    drafts: frozenset = frozenset()  # The positions of those that have not been rejected.
     prints: list = field(default_factory=list)
     epochs: Counter = field(default_factory=Counter)
 
@@ -38,6 +43,7 @@ class Truth:
 
     def truncate(self, length):
         del self.tokens[length:], self.prints[length:]
+        self.drafts = frozenset(position for position in self.drafts if position < length)
         self.unknown = [position for position in self.unknown if position < length]
         for span in self.media:
             if span.start < length < span.start + span.length:
@@ -70,7 +76,10 @@ class Truth:
 
 
 class Device:
-    def __init__(self, num_blocks, block_size, groups):
+    def __init__(self, num_blocks, block_size, groups, checkpoint_blocks, max_running):
+        self.checkpoint_blocks = checkpoint_blocks
+        self.states = np.full(max_running or 0, JUNK, np.int64)
+        self.pieces = np.arange(1000, 1000 + checkpoint_blocks)[:, None]  # So that a checkpoint's blocks differ.
         self.pool = np.full((num_blocks, block_size), JUNK, np.int64)
         self.block_size = block_size
         self.groups = groups
@@ -79,11 +88,13 @@ class Device:
     def run(self, layout, fingerprints):
         """Do the host's duty, and then read every sequence's context back through its tables."""
         size, bounds, flat = self.block_size, layout.query_start, self.pool.reshape(-1)
+        if self.checkpoint_blocks:
+            self.run_states(layout, fingerprints)
         sources, destinations = layout.copies.T
         assert not set(sources) & set(destinations)
         self.pool[destinations] = self.pool[sources]
-        written = np.concatenate([layout.slots(group) for group in range(len(self.groups))])
-        assert len(set(written.tolist())) == len(written), "two tokens share a slot"
+        written = [slot for group in range(len(self.groups)) for slot in layout.slots(group).tolist()]
+        assert len(set(written)) == len(written), "two tokens share a slot"
         for group in range(len(self.groups)):
             for at, prints in enumerate(fingerprints):
                 rows = slice(bounds[at], bounds[at + 1])
@@ -99,8 +110,30 @@ class Device:
                 assert (len(pages) - 1) * size + last_page_len[at] == len(prints) == layout.seq_lens[at]
                 assert np.array_equal(pages, tables[at, : len(pages)]) and not tables[at, len(pages) :].any()
 
+    def run_states(self, layout, fingerprints):
+        work, states = layout.states, self.states
+        for index, *blocks in work.saves:
+            self.pool[blocks] = states[index] ^ self.pieces
+        sources, destinations = work.copies.T
+        assert not set(sources) & set(destinations), "the order of two copies matters"
+        states[destinations] = states[sources]
+        states[work.zeros] = EMPTY
+        for index, *blocks in work.loads:
+            states[index] = self.read_checkpoint(blocks)
+        for index, first, prints in zip(layout.seq_indices, layout.query_start, fingerprints):
+            start = layout.positions[first]
+            assert states[index] == (prints[start - 1] if start else EMPTY), "a wrong state was read"
+            states[index] = prints[-1]
+
+    def read_checkpoint(self, blocks):
+        pieces = np.unique(self.pool[blocks] ^ self.pieces)
+        assert len(pieces) == 1, "a checkpoint is torn"
+        return pieces.item()
+
     def crash(self, layout):
-        """A forward that failed: its slots, and the destinations of its copies, hold anything."""
+        """A forward that failed: all that it would have written holds anything."""
+        if self.checkpoint_blocks:
+            self.states[layout.seq_indices] = self.pool[layout.states.saves[:, 1:]] = JUNK
         self.pool[layout.copies[:, 1]] = JUNK
         for group in range(len(self.groups)):
             self.pool.reshape(-1)[layout.slots(group)] = JUNK

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from prefixkv import InvariantError, Window
 from tests.core.helpers import Stepped
-from tests.core.machine.long_run import constant_hash, large_scale_paths, run_episode
+from tests.core.machine.long_run import constant_hash, large_scale_paths, run_episode, short_distances
 from tests.core.machine.world import ACTIONS, World
 
 RANDOMS = st.randoms(use_true_random=True)
@@ -38,7 +38,7 @@ class Machine(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("setting", [ExitStack, constant_hash, large_scale_paths])
 def test_no_wrong_read_leak_or_livelock(setting):
-    with setting():
+    with short_distances(), setting():
         run_state_machine_as_test(Machine, settings=settings(max_examples=30, stateful_step_count=100))
 
 
@@ -122,7 +122,7 @@ LOST_HITS = {
     "holes never refilled": ("cache.tree.RadixTree.fill_holes", never, "not published"),
     "too much evicted": (*wrapped("eviction.evictor.Evictor._trim", one_more), "more was evicted"),
     "a leaf's last window evicted first": (
-        *wrapped("eviction.passed._evict", lambda f, tree, node, n, end: f(tree, node, n, end and end + 3)),
+        *wrapped("cache.tree.RadixTree.punch_unheld", lambda f, tree, node, gs, a, b, n: f(tree, node, gs, a, node.end_column, n)),
         "made useless",
     ),
     "a chunk kept until the next one ends": (

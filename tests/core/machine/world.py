@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 
 import pytest
 
-from prefixkv import Adapter, BlockManager, CapacityError, Chunked, Full, Media, Prompt, StateError, Window
+from prefixkv import Adapter, BlockManager, CapacityError, Chunked, Full, Media, Prompt, Recurrent, StateError, Window
 from prefixkv.core.cache.matching import match_prefix
 from prefixkv.core.eviction.choice import POLICIES
 from tests.core.helpers import Stepped
 from tests.core.machine.oracle import Cached, count_blocks_read, count_fewest_blocks, first_read
-from tests.core.machine.shadow import Device, Mirror, Truth, published
+from tests.core.machine.shadow import JUNK, Device, Mirror, Truth, published
 
 ADAPTERS = [None] * 6 + [Adapter("a", 1), Adapter("a", 2), Adapter("b", 1)]
 SALTS = [None] * 7 + ["a"]
@@ -43,8 +43,12 @@ class World:
         self.size = size = rng.choice([1, 2, 2, 3, 4, 4, 8])
         window, other = rng.randint(1, 3 * size), rng.randint(1, 2 * size)
         windows = rng.choice([(None,), (None,), (window,), (None, window), (window, None, other), (None, None)])
+        self.recurrent = Recurrent(rng.randint(1, 3), rng.randint(0, 1) == 1) if rng.randint(0, 4) > 2 else None
+        if self.recurrent:
+            windows = rng.choice([(), (None,), windows])
+        self.max_running = rng.choice([1, 2, 3, 5, 12]) if self.recurrent or rng.randint(0, 5) == 5 else None
         self.groups = [(rng.choice(list(LOCAL_KINDS)) if each else "full", each) for each in windows]
-        blocks = rng.choice([3, 6, 9, 14, 24, 400]) * len(self.groups) + rng.randint(0, 1)
+        blocks = rng.choice([3, 6, 9, 14, 24, 400]) * max(1, len(self.groups)) + rng.randint(0, 1)
         self.now = 0
         self.caches = rng.randint(0, 19) < 19
         self.manager = BlockManager(
@@ -55,9 +59,13 @@ class World:
             partial_hits=(partial_hits := rng.randint(0, 2) == 2),
             prefix_cache=self.caches,
             clock=lambda: self.now,
+            recurrent=self.recurrent,
+            max_running=self.max_running,
         )
-        self.partial_hits = partial_hits
-        self.device = Device(blocks, size, self.groups)
+        self.partial_hits = partial_hits and not self.recurrent
+        self.device = Device(blocks, size, self.groups, self.recurrent.blocks if self.recurrent else 0, self.max_running)
+        self.indices = {}  # The index that each sequence had in its last step.
+        self.last_drafts = {}  # The positions of the drafts in which that step ended, and whether it was truncated.
         self.runs_at_once = rng.randint(0, 1)  # Or as late as it can.
         self.transfers = self.manager.transfers() if self.caches and rng.randint(0, 3) == 3 else None
         self.backlog = deque()
@@ -89,16 +97,23 @@ class World:
         for seq, truth in self.live.items():
             assert seq.tokens.tolist() == [0 if at in truth.unknown else t for at, t in enumerate(truth.tokens)]
             assert seq.num_blocks == sum(block >= 0 for block in seq._state.table.ids)
+            if seq.num_pending == len(seq):
+                assert seq.index is None, "a sequence that holds nothing has an index"
+                self.indices.pop(seq, None)
+            assert seq.index == self.indices.get(seq), "a sequence's index changed"
             if seq.num_blocks:
                 reads = count_blocks_read(self.groups, self.size, seq.num_computed, len(seq) - seq.num_pending)
                 assert seq.num_blocks == reads, "a sequence holds other blocks than it reads"
-        self.survey_cache()
+        assert len(set(self.indices.values())) == len(self.indices), "two sequences share an index"
+        assert stats.checkpoints >= len(self.survey_cache().checkpoints)
 
     def survey_cache(self):
         """Nothing leaves the cache but what is counted as evicted or invalidated."""
         before, self.cached, stats = self.cached, Cached(self.manager, self.device), self.manager.stats()
         counted, self.num_removed = self.num_removed, stats.evicted_blocks + stats.invalidated_blocks
         assert len(before.blocks - self.cached.blocks) <= self.num_removed - counted, "a cached block vanished"
+        num_gone = len(before.checkpoints - self.cached.checkpoints) * self.device.checkpoint_blocks
+        assert num_gone <= self.num_removed - counted, "a checkpoint vanished"
         return self.cached
 
     # Requests
@@ -116,7 +131,9 @@ class World:
         if media and rng.randint(0, 3) == 3:
             media[-1] = Media(media[-1].start, media[-1].length, rng.choice(IMAGES), media[-1].atomic)
         max_cached = rng.randint(0, len(tokens)) if rng.randint(0, 9) == 9 else None
-        return Truth(tokens, rng.choice(ADAPTERS), rng.choice(SALTS), media, rng.randint(0, 9) < 9, max_cached)
+        truth = Truth(tokens, rng.choice(ADAPTERS), rng.choice(SALTS), media, rng.randint(0, 9) < 9, max_cached)
+        truth.resume_at = tuple(rng.choice([len(tokens), rng.randint(0, len(tokens))]) for _ in range(rng.randint(-2, 2)))
+        return truth
 
     def prompt_of(self, truth):
         return Prompt(truth.tokens, adapter=truth.adapter, media=truth.media, salt=truth.salt)
@@ -129,7 +146,8 @@ class World:
         if len(self.live) < 8:
             fits = count_fewest_blocks(self.groups, self.size, truth) <= self.manager.num_blocks
             try:
-                seq = self.manager.open(self.prompt_of(truth), max_cached=truth.max_cached, store=truth.store)
+                options = {"max_cached": truth.max_cached, "store": truth.store, "resume_at": truth.resume_at}
+                seq = self.manager.open(self.prompt_of(truth), **options)
             except CapacityError:
                 assert not fits, "a prompt that fits was refused"
                 return
@@ -170,6 +188,10 @@ class World:
         hits, unwanted = self.survey_queue(sequences)
         owed = {seq: self.must_hit(self.live[seq], self.live[seq].hit_limit()) for seq in hits}
         resumable = self.survey_leaves()
+        stops = {seq: seq.next_resume_point for seq in sequences}
+        assert self.manager.stats() == stats
+        # A fork goes back to a checkpoint if its parent moves on first.
+        unindexed = [seq for seq in holders if self.recurrent and seq.index is None]
         try:
             step = self.manager.plan(sequences, max_tokens=budget, counts=counts, preempt=preempt)
         except CapacityError as error:
@@ -180,8 +202,9 @@ class World:
             self.carry_out_spills()
         caps = dict(zip(sequences, counts or [None] * len(sequences)))
         assert step.sequences == [seq for seq in sequences if seq in step.sequences]
+        sent_back = [seq for seq in unindexed if seq.num_pending == len(seq) and seq not in step.preempted]
         for seq in sequences:
-            if seq in step.preempted:
+            if seq in step.preempted or seq in sent_back:
                 assert (seq.num_blocks, seq.num_computed, seq.num_pending) == (0, 0, len(seq))
             elif seq not in step.sequences:
                 assert (seq._state.is_admitted, seq.num_pending, seq.num_blocks) == before[seq]
@@ -191,6 +214,7 @@ class World:
                 assert cap is None or seq._state.hit_length <= max(cap, self.live[seq].most_computed)
                 # A load evicts in the middle of a plan.
                 assert seq.num_computed >= owed[seq] or self.is_load_evicting(stats), "a cached prefix was missed"
+        self.check_states(step, stops, before)
         eager = [seq for seq in sequences if before[seq][1] and caps[seq] != 0]
         unresolved = [seq for seq in self.victims if self.live[seq].unknown]
         assert not set(unresolved) & set(step.sequences), "a victim ran with unknown tokens"
@@ -209,7 +233,7 @@ class World:
         if step.preempted and eager and not before[eager[0]][0]:
             self.forced_entries.setdefault(eager[0], []).append(len(eager[0]))
         self.check_victims(step, [seq for seq in sequences if seq in holders], preempt)
-        assert self.manager.stats().preemptions == stats.preemptions + len(step.preempted)
+        assert self.manager.stats().preemptions == stats.preemptions + len(step.preempted) + len(sent_back)
         self.check_queue(step, hits, unwanted)
         self.check_evictions(stats, resumable)
         self.survey_cache()
@@ -220,6 +244,23 @@ class World:
             if self.runs_at_once:
                 self.run(self.steps[-1])
         return step
+
+    def check_states(self, step, stops, before):
+        work = step.states
+        assert step.sequences or not sum(map(len, (work.saves, work.copies, work.zeros, work.loads))), "idle work"
+        if self.max_running is None:
+            assert step.seq_indices is None
+            return
+        assert step.seq_indices.tolist() == [seq.index for seq in step.sequences]
+        self.indices = {seq: index for seq, index in self.indices.items() if seq in self.live and seq.index is not None}
+        for at, (seq, end) in enumerate(zip(step.sequences, step.seq_lens.tolist())):
+            assert self.indices.setdefault(seq, seq.index) == seq.index, "a sequence's index changed"
+            start, truth = step.positions[step.query_start[at]], self.live[seq]
+            first = next(first for first in range(end, 0, -1) if first - 1 not in truth.drafts or first - 1 == start)
+            self.last_drafts[seq] = range(first, end), False
+            is_unchanged = before[seq][0] and start == len(seq) - before[seq][1]
+            if stops[seq] and is_unchanged and len(step.sequences) == 1 and not (truth.drafts or self.transfers):
+                assert end <= stops[seq] or step.preempted, "a step ran past its resume point"
 
     def check_victims(self, step, holders, preempt):
         assert step.preempted == holders[len(holders) - len(step.preempted) :], "a victim was not the last"
@@ -235,11 +276,16 @@ class World:
         """The hit of each listed sequence that holds nothing, and the blocks at the ends of all evictable branches."""
         hits = {seq: self.queued_hit(seq) for seq in sequences if not seq._state.is_admitted}
         leaves = [node for node in self.manager._parts.tree.nodes() if node.is_evictable and node.is_leaf]
-        return hits, {node: (node.end_column, set(node.table.ids[-len(self.groups) :]) - {-1}) for node in leaves}
+        return hits, {node: (node.end_column, self.last_blocks(node)) for node in leaves}
+
+    def last_blocks(self, leaf):
+        checkpoint = leaf.points[-1].checkpoint if leaf.points else None
+        return {*leaf.table.ids[-len(self.groups) :], *(checkpoint or ())} - {-1}
 
     def check_queue(self, step, hits, leaves):
         """No waiter has lost any of its hit while a branch that nobody waits for stayed whole."""
         wanted = {block for hit in hits.values() for block in hit.table.ids}
+        wanted |= {block for hit in hits.values() if hit.point for block in hit.point.checkpoint or ()}
         spared = [
             node
             for node, (end, blocks) in leaves.items()
@@ -262,6 +308,8 @@ class World:
     def can_resume_at_end_of(self, leaf):
         count, end = len(self.groups), leaf.offset + leaf.num_tokens
         table = [block for node in reversed(list(leaf.path_after(0))) for block in node.table.ids]
+        if self.recurrent and not (leaf.points and leaf.points[-1].checkpoint and leaf.points[-1].column == leaf.end_column):
+            return False
         firsts = [first_read(group, end) // self.size * count + number for number, group in enumerate(self.groups)]
         return all(block >= 0 for first in firsts for block in table[first::count])
 
@@ -269,7 +317,8 @@ class World:
         """No more is evicted than is needed, and a leaf that stays whole keeps what it takes to resume there."""
         stats = self.manager.stats()
         if stats.evicted_blocks > before.evicted_blocks and not self.transfers:
-            assert stats.free_blocks < len(self.groups), "more was evicted than was needed"
+            is_plain = not self.recurrent and all(kind == "full" for kind, _ in self.groups)  # Or points go as units.
+            assert stats.free_blocks < len(self.groups) or not is_plain, "more was evicted than was needed"
             for leaf, end in resumable.items():
                 assert not (leaf.is_evictable and leaf.end_column == end) or self.can_resume_at_end_of(leaf), (
                     "a leaf was made useless"
@@ -380,6 +429,7 @@ class World:
             seq.append(tokens, draft=(draft := rng.randint(0, 1) == 1))
             if draft:
                 truth.sure_limit = min(truth.sure_limit, len(truth.tokens) - 1)
+                truth.drafts |= set(range(len(truth.tokens), len(truth.tokens) + len(tokens)))
             truth.tokens += tokens
 
     def append_unknown(self, rng):
@@ -405,8 +455,23 @@ class World:
                 with pytest.raises(ValueError, match="atomic"):
                     seq.truncate(length)
             elif length < len(seq):
+                self.roll_back(seq, length)
                 seq.truncate(length)
                 self.forget_from(seq, length)
+
+    def roll_back(self, seq, length):
+        """With `draft_states` the host does so for rejected drafts. If it closes `seq` (`None`), it may tell nobody."""
+        drafts, is_truncated = self.last_drafts.get(seq, (range(0), False))
+        if self.recurrent and self.recurrent.draft_states and seq.index is not None and drafts:
+            if length is None and not is_truncated and seq.num_computed == drafts.stop:
+                for entry in self.steps:
+                    self.run(entry)
+                self.device.states[seq.index] = JUNK
+            elif length in drafts:
+                for entry in self.steps:
+                    self.run(entry)
+                self.device.states[seq.index] = self.live[seq].fingerprints(length)[-1]
+                self.last_drafts[seq] = range(drafts.start, length), True
 
     def forget_from(self, seq, length):
         self.live[seq].truncate(length)
@@ -434,7 +499,10 @@ class World:
             self.finish(self.pick(rng)[0])
 
     def finish(self, seq):
+        self.roll_back(seq, None)
         self.remember(self.live.pop(seq))
+        self.indices.pop(seq, None)
+        self.last_drafts.pop(seq, None)
         self.victims.discard(seq)
         seq.close()
 
@@ -443,6 +511,8 @@ class World:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ResourceWarning)
                 del self.live[self.pick(rng)[0]]
+                self.indices = {seq: index for seq, index in self.indices.items() if seq in self.live}
+                self.last_drafts = {seq: drafts for seq, drafts in self.last_drafts.items() if seq in self.live}
                 self.victims &= self.live.keys()
 
     def misuse(self, rng):
@@ -505,11 +575,11 @@ class World:
             self.commit(rng)
             self.settle_transfers(rng)
             if not preempt and step and step.starved and not step.sequences:
-                next(seq for seq in reversed(self.live) if seq.num_blocks).preempt()
+                next(seq for seq in reversed(self.live) if seq.num_pending < len(seq)).preempt()
         assert not self.live, "livelock"
         self.settle_transfers(rng)
         assert self.manager.stats().held_blocks == 0, "a block leaked"
-        columns = self.manager.num_blocks // len(self.groups)
+        columns = self.manager.num_blocks // max(1, len(self.groups))
         with self.manager.open(Prompt([9] * columns * self.size), max_cached=0, store=False) as seq:
             with self.manager.plan([seq]) as step:
                 assert step.ready == [seq]

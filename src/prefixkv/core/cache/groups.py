@@ -12,19 +12,23 @@ from __future__ import annotations
 
 import numpy as np
 
-from prefixkv.core.cache.kinds import NEVER, Kinds
+from prefixkv.core.cache.kinds import NEVER, Kinds, Recurrent
 
 Range = tuple[int, int]
 
 
 class Groups:
-    def __init__(self, block_size: int, kinds: Kinds) -> None:
+    def __init__(self, block_size: int, kinds: Kinds, recurrent: Recurrent | None) -> None:
         self.block_size = block_size
         self.kinds = kinds
         self.count = len(kinds)
         self.local = [(group, kind) for group, kind in enumerate(kinds) if kind.first_position(NEVER)]
         self.full = [group for group, kind in enumerate(kinds) if not kind.first_position(NEVER)]
         self._distinct_local = [kind for group, kind in self.local if kinds.index(kind) == group]
+        self.local_by_kind = [(k, [group for group, kind in self.local if kind == k]) for k in self._distinct_local]
+        self.recurrent = recurrent
+        self.checkpoint_blocks = recurrent.blocks if recurrent else 0
+        self.needs_points = bool(self.local or recurrent)  # Whether a hit can end only at a resume point.
 
     def count_columns(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
@@ -50,6 +54,12 @@ class Groups:
             if first < end:
                 passed.append((group, first, end))
         return passed
+
+    def count_point_blocks(self, column: int, earlier_column: int) -> int:
+        """Count the blocks that a resume point at `column` takes beyond those of one at `earlier_column`."""
+        size = self.block_size
+        firsts = [(kind.first_position(column * size) // size, len(groups)) for kind, groups in self.local_by_kind]
+        return self.checkpoint_blocks + sum([max(1, column - max(first, earlier_column)) * n for first, n in firsts])
 
     def next_release_position(self, query: int) -> int:
         """Return the first position after `query` at which a further block is passed."""

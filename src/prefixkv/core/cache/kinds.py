@@ -110,6 +110,20 @@ class Chunked(GroupKind):
         return range(self.size - 1, length, self.size)
 
 
+@dataclass(frozen=True)
+class Recurrent:
+    """A model's recurrent layers, such as Mamba's. They keep a state for each sequence, and no KV."""
+
+    blocks: int
+    """How many of the pool's blocks one checkpoint of that state fills."""
+    draft_states: bool = False
+    """Whether the host rolls its working state back over the rejected drafts of a sequence's latest step."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "blocks", check_int("a checkpoint's blocks", self.blocks, 1))
+        check_type("draft_states", self.draft_states, bool)
+
+
 Kinds = tuple[GroupKind, ...]
 Windows = tuple[int | None, ...]
 
@@ -118,7 +132,7 @@ def kind_of(window: int | None) -> GroupKind:
     return Full() if window is None else Window(window)
 
 
-def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]) -> Kinds:
+def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None], is_recurrent: bool) -> Kinds:
     """Check the two arguments by which a host can describe its layer groups."""
     if groups is not None and not (isinstance(windows, tuple) and windows == (None,)):
         raise InvalidValueError("groups and windows say the same thing: pass only one of them")
@@ -130,7 +144,7 @@ def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]
         check_type("each of groups", kind, GroupKind)
         if type(kind).__module__ != __name__:
             _check_own_kind(kind)
-    check_int(f"the number of {name}", len(kinds), 1, MAX_GROUPS)
+    check_int(f"the number of {name}", len(kinds), 0 if is_recurrent else 1, MAX_GROUPS)
     return kinds
 
 

@@ -1,8 +1,8 @@
-"""How tiers, events and leases hear of changes to the cache."""
+"""How tiers, events, leases and resume points hear of changes to the cache."""
 
 from __future__ import annotations
 
-from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.node import Node, ResumePoint
 from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.values.content import Content, Dependency
 
@@ -17,6 +17,12 @@ class CacheListener:
 
     def evicted(self, node: Node, column: int, table: BlockTable) -> None:
         """The blocks of `table` are leaving the tree, to make room or because they are stale."""
+
+    def point_kept(self, point: ResumePoint, publisher: Content) -> None:
+        """`point` is new, or is wanted once more."""
+
+    def point_removed(self, point: ResumePoint) -> None:
+        """`point` is leaving the tree, with its checkpoint."""
 
     def dropped(self, stale: list[Dependency], renamed: bool) -> None:
         """The host has dropped all that depends on any of `stale`. If `renamed`, the model's name will change."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.node import Node, ResumePoint
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.values.content import Content, spans_within
@@ -21,7 +21,9 @@ class PrefixMatch(NamedTuple):
     node: Node | None
     """The node in which the comparison ended, or `None` if nothing is published in the scope."""
     num_equal_columns: int
-    """The hit is shorter than these if a local group's blocks are gone there, or an atomic span would be cut."""
+    """The hit is shorter than these if there is no resume point there, or an atomic span would be cut."""
+    point: ResumePoint | None = None
+    """With recurrent state, the point at which the hit ends."""
 
 
 def match_prefix(tree: RadixTree, content: Content, max_tokens: int, partial: bool) -> PrefixMatch:
@@ -30,6 +32,11 @@ def match_prefix(tree: RadixTree, content: Content, max_tokens: int, partial: bo
     if root is None:
         return PrefixMatch(0, BlockTable(tree.groups, array("i")), None, 0)
     node, column, table = tree.walk(root, content, max_tokens // size)
+    if tree.groups.recurrent:
+        points = (point for point in node.points_until(column) if point.checkpoint)
+        point = next((point for point in points if _can_resume(content, table, point.column * size)), None)
+        table.keep_for(length := point.column * size if point else 0)
+        return PrefixMatch(length, table, node, column, point)
     length = 0
     if partial:
         end, candidate = closest_continuation(tree, node, column, content, max_tokens)

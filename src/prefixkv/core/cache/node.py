@@ -1,8 +1,9 @@
-"""A node of the radix tree."""
+"""A node of the radix tree, and the resume points in it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from enum import IntEnum
 from types import MappingProxyType
 from typing import Any, cast
 
@@ -13,6 +14,34 @@ from prefixkv.core.values.content import Content, Scope, Spans
 _NO_CHILDREN = cast("dict[bytes, Node]", MappingProxyType({}))  # Most nodes are leaves, so they share this one.
 
 
+class Reason(IntEnum):
+    """Why a request may resume at a point, from the least likely up."""
+
+    GUESS = 0
+    EARLIER_TURN = 1  # Its conversation has gone on.
+    REPLY = 2
+    PROMPT = 3
+    BRANCH = 4
+
+
+class ResumePoint:
+    """A place at which the cache keeps what a hit needs besides full-attention KV: local blocks, and a checkpoint.
+
+    It lies at the start of `column`. Without recurrent state, it can also cover the starts from `first_column` on.
+    """
+
+    __slots__ = ("checkpoint", "column", "first_column", "node", "rank", "reason", "turn", "used_at")
+
+    def __init__(self, node: Node, column: int) -> None:
+        self.node: Node | None = node  # It has the column before. `None` once the point is gone.
+        self.column = self.first_column = column
+        self.checkpoint: Ints | None = None  # Published blocks, like those of a node.
+        self.reason = Reason.GUESS
+        self.turn = 0  # How many turns of its conversation came before.
+        self.used_at = 0
+        self.rank: object = None  # Its entry in the order of eviction.
+
+
 class Node(Content):
     """The published columns [start_column, end_column), with their tokens. A root is empty, and has no parent.
 
@@ -20,8 +49,8 @@ class Node(Content):
     """
 
     __slots__ = (
-        "child_key", "children", "end_column", "hashes", "hole_ends", "is_evictable", "is_resume_point", "last_used",
-        "lock_count", "note", "parent", "sorted_child_keys", "start_column", "table",
+        "child_key", "children", "end_column", "hashes", "is_evictable", "last_used", "lock_count", "note", "parent",
+        "points", "replaced_by", "sorted_child_keys", "start_column", "table",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, tokens: Ints, spans: Spans, table: BlockTable, start: int, end: int) -> None:
@@ -38,8 +67,8 @@ class Node(Content):
         self.sorted_child_keys: list[bytes] | None = None  # Kept only for partial hits.
         self.lock_count = 0  # The locks that end here, plus the children that are locked.
         self.is_evictable = False
-        self.is_resume_point = False  # Whether a request wanted to resume at its end, so the blocks for that are kept.
-        self.hole_ends: list[int] | None = None  # For each group, a column before which eviction has left only holes.
+        self.points: tuple[ResumePoint, ...] = ()  # By column.
+        self.replaced_by: Node | None = None  # Set when it leaves the tree.
         self.last_used = 0
         self.hashes: list[int] | None = None  # Kept only while events are recorded.
         self.note: Any = None
@@ -55,6 +84,36 @@ class Node(Content):
     def columns(self, first: int, end: int) -> BlockTable:
         """Copy the columns [first, end), counted from the start of the prompt."""
         return self.table.columns(first - self.start_column, end - self.start_column)
+
+    def path_table(self) -> BlockTable:
+        """Copy the columns from position 0 to the end of this node."""
+        table = self.table.columns(0, 0)
+        for node in reversed(list(self.path_after(0))):
+            table.extend(node.table.ids)
+        return table
+
+    def points_until(self, column: int) -> Iterator[ResumePoint]:
+        """Yield the resume points on the path to this node that begin no later than `column`, the last first."""
+        for node in self.path_after(0):
+            yield from (point for point in reversed(node.points) if point.first_column <= column)
+
+    def point_at(self, column: int) -> ResumePoint | None:
+        """Find the resume point at `column` of the path to this node."""
+        return next((p for node in self.path_after(column - 1) for p in node.points if p.column == column), None)
+
+    def ancestor_with(self, column: int) -> Node:
+        """Return the node on the path to this one that has `column`."""
+        node = self
+        while node.start_column > column and node.parent is not None:
+            node = node.parent
+        return node
+
+    def current(self) -> Node:
+        """Return this node or, if it has left the tree, one whose path has what is left of its own."""
+        node = self
+        while node.replaced_by is not None:
+            node = node.replaced_by
+        return node
 
     def subtree(self) -> list[Node]:
         """List this node and all below it, parents before children."""

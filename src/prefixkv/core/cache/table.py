@@ -38,7 +38,8 @@ class BlockTable:
 
     @property
     def num_columns(self) -> int:
-        return len(self.ids) // self.groups.count
+        """With no groups, this is 0."""
+        return len(self.ids) // (self.groups.count or 1)
 
     def blocks(self) -> Ints:
         """Return the ids without the holes of local groups. The result can be `ids` itself."""
@@ -56,7 +57,7 @@ class BlockTable:
 
     def matrix(self) -> NDArray[np.int32]:
         """Return a `[columns, groups]` view. Writes to it are not recorded, and the table cannot grow meanwhile."""
-        return as_numpy(self.ids).reshape(-1, self.groups.count)
+        return as_numpy(self.ids).reshape(self.num_columns, self.groups.count)
 
     def extend(self, ids: Ints) -> None:
         """Add whole columns."""

@@ -9,16 +9,17 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from operator import attrgetter
 
 import numpy as np
 
-from prefixkv.core.cache.allocator import Allocator
+from prefixkv.core.cache.allocator import PUBLISHED, Allocator
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.listener import CacheListener
-from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.node import Node, ResumePoint
 from prefixkv.core.cache.policy import EvictionPolicy, ServedRequest
 from prefixkv.core.cache.table import HOLE, BlockTable
-from prefixkv.core.values.arrays import as_ints, without
+from prefixkv.core.values.arrays import Ints, as_ints
 from prefixkv.core.values.content import Content, Dependency, Scope, spans_within
 
 
@@ -31,10 +32,11 @@ class RadixTree:
         self.roots: dict[bytes, Node] = {}
         self.roots_by_dependency: dict[Dependency, dict[Node, None]] = {}
         self.listeners: list[CacheListener] = []
-        self.num_evictable = 0
+        self.num_evictable = self.num_checkpoints = 0
         # Eviction looks at these before it asks the policy. Both are oldest first.
         self.short_prompts: OrderedDict[Node, None] = OrderedDict()  # Evictable partial nodes at position 0.
-        self.maybe_passed: OrderedDict[Node, None] = OrderedDict()  # Nodes whose local blocks have lost a holder.
+        self.loose_ends: OrderedDict[Node, None] = OrderedDict()  # Nodes that may end in blocks which no hit can use.
+        self._needs_points = groups.needs_points
         self._clock = 0
 
     def root(self, scope: Scope) -> Node:
@@ -94,6 +96,8 @@ class RadixTree:
         """Undo a `lock`. It counts as a use of the path if there is a `request`."""
         if request is not None:
             node.last_used = self._clock = self._clock + 1
+        if self._needs_points:
+            self._note_loose_end(node)
         while True:
             node.lock_count -= 1
             if node.lock_count:
@@ -116,13 +120,8 @@ class RadixTree:
         path = list(last.path_after(column))
         for at in range(len(path) - 1, 0, -1):
             upper = path[at]
-            if upper.lock_count == 1 and len(upper.children) == 1 and not upper.is_resume_point:
+            if upper.lock_count == 1 and len(upper.children) == 1:
                 self._join(upper, path[at - 1])
-
-    def note_released(self, last: Node, column: int) -> None:
-        """Note that local blocks on the path to `last`, from `column` on, may have lost a holder."""
-        for node in reversed(list(last.path_after(column))):
-            self.maybe_passed[node] = None
 
     def insert(self, last: Node, content: Content, end: int, table: BlockTable) -> Node:
         """Publish `content` from the end of `last` to position `end`, and move the caller's lock to the new end.
@@ -132,7 +131,7 @@ class RadixTree:
         size, column = self.groups.block_size, last.end_column
         start = column * size
         tokens, spans = content.tokens[start:end], content.spans and spans_within(content.spans, start, end)
-        if last.lock_count == 1 and column and not (last.children or last.is_resume_point or end % size):
+        if last.lock_count == 1 and column and not (last.children or end % size):
             node = last
             node.tokens += tokens
             node.table.extend(table.ids)
@@ -152,7 +151,6 @@ class RadixTree:
         """Publish the blocks of `table` into holes that `node` has from `column` on."""
         filled = np.maximum(node.columns(column, column + table.num_columns).matrix(), table.matrix())
         node.table.replace(column - node.start_column, BlockTable(self.groups, as_ints(filled)))
-        node.hole_ends = _at_most(node.hole_ends, column)
         self.allocator.publish(table.blocks())
         for listener in self.listeners:
             listener.published(node, column, table, content)
@@ -165,6 +163,9 @@ class RadixTree:
             listener.evicted(node, column, table)
         self.allocator.unpublish(blocks := table.blocks())
         num_blocks = len(blocks)
+        if self._needs_points:
+            num_blocks += sum([self.remove_point(point) for point in node.points if point.column > column])
+            self._note_loose_end(node if num_kept else node.parent or node)
         if not num_kept:
             self._withdraw_from_eviction(node)
             self._unlink(node)
@@ -172,28 +173,58 @@ class RadixTree:
         del node.tokens[num_kept * size :]
         if node.hashes:
             del node.hashes[num_kept:]
-        node.end_column, node.hole_ends = column, node.hole_ends and _at_most(node.hole_ends, column)
+        node.end_column = column
         node.spans = node.spans and spans_within(node.spans, node.offset, column * size)
         return num_blocks
 
-    def punch_unheld(self, node: Node, group: int, first: int, end: int) -> tuple[int, bool]:
-        """Unpublish one group's unheld blocks in the columns [first, end). Return how many, and whether that is all."""
-        allocator, offset = self.allocator, first - node.start_column
-        ids = node.table.punch(group, offset, end - node.start_column)
-        blocks = without(ids, HOLE)
-        is_all = allocator.count_unheld(blocks) == len(blocks)
-        if not is_all:
-            remaining = node.table.matrix()[offset:, group]
-            for at, block in enumerate(ids):
-                if block != HOLE and not allocator.count_unheld(ids[at : at + 1]):
-                    remaining[at], ids[at] = block, HOLE
-            blocks = without(ids, HOLE)
-        allocator.unpublish(blocks)
-        for listener in self.listeners if blocks else ():
-            table = BlockTable.of_holes(self.groups, len(ids))
-            table.matrix()[:, group] = ids
-            listener.evicted(node, first, table)
-        return len(blocks), is_all
+    def punch_unheld(self, node: Node, groups: list[int], first: int, end: int, max_blocks: int) -> tuple[int, int]:
+        """Unpublish up to `max_blocks` unheld blocks of `groups` in the columns [first, end), from the front.
+
+        Returns how many, and the first column that may have more.
+        """
+        matrix = node.table.matrix()[first - node.start_column : end - node.start_column]
+        ids = matrix.take(groups, axis=1)
+        columns, places = ((self.allocator.ref_counts.obj[ids] == PUBLISHED) & (ids != HOLE)).nonzero()
+        rest = first + columns.item(max_blocks) if len(columns) > max_blocks else end
+        if len(columns):
+            cells = columns[:max_blocks], np.take(groups, places[:max_blocks])
+            blocks, matrix[cells] = matrix[cells], HOLE
+            self.allocator.unpublish(as_ints(blocks))
+            if self.listeners:
+                table = BlockTable.of_holes(self.groups, end - first)
+                table.matrix()[cells] = blocks
+                for listener in self.listeners:
+                    listener.evicted(node, first, table)
+        return min(len(columns), max_blocks), rest
+
+    def add_point(self, last: Node, column: int, checkpoint: Ints | None = None) -> ResumePoint:
+        """Return the resume point at `column` of the path to `last`, which is made if need be.
+
+        `checkpoint` is published as its own, unless it has one.
+        """
+        if (point := last.point_at(column)) is None:
+            point = ResumePoint(node := last.ancestor_with(column - 1), column)
+            node.points = tuple(sorted([*node.points, point], key=attrgetter("column")))
+        if checkpoint is not None and point.checkpoint is None:
+            self.allocator.publish(checkpoint)
+            point.checkpoint = checkpoint
+            self.num_checkpoints += 1
+        return point
+
+    def remove_point(self, point: ResumePoint) -> int:
+        """Take `point` out of the tree, and return how many blocks its checkpoint had."""
+        node = point.node
+        assert node is not None
+        for listener in self.listeners:
+            listener.point_removed(point)
+        node.points = tuple([each for each in node.points if each is not point])
+        self._note_loose_end(node)
+        point.node, checkpoint, point.checkpoint = None, point.checkpoint, None
+        if checkpoint is None:
+            return 0
+        self.allocator.unpublish(checkpoint)
+        self.num_checkpoints -= 1
+        return len(checkpoint)
 
     def _split(self, node: Node, column: int) -> Node:
         """Cut a new parent off the front of `node`, so that whatever ends at `node` still does."""
@@ -202,7 +233,7 @@ class RadixTree:
         spans = spans_within(node.spans, node.offset, cut)
         upper = Node(node.scope, node.tokens[: count * size], spans, table, node.start_column, column)
         upper.parent, upper.child_key, upper.last_used = node.parent, node.child_key, node.last_used
-        upper.lock_count, upper.hole_ends = min(node.lock_count, 1), _at_most(node.hole_ends, column)
+        upper.lock_count = min(node.lock_count, 1)
         if node.hashes:
             upper.hashes, node.hashes = node.hashes[:count], node.hashes[count:]
         assert node.parent is not None
@@ -212,8 +243,9 @@ class RadixTree:
         node.start_column, node.offset = column, cut
         node.spans = spans_within(node.spans, cut, node.end_column * size)
         self._link(upper, node, node.key(cut, cut + size))
-        if node in self.maybe_passed:
-            self.maybe_passed[upper] = None
+        if points := node.points:
+            _set_points(upper, [point for point in points if point.column <= column])
+            node.points = points[len(upper.points) :]
         return upper
 
     def _join(self, upper: Node, lower: Node) -> None:
@@ -224,14 +256,15 @@ class RadixTree:
             upper.hashes += lower.hashes
         lower.tokens, lower.table, lower.hashes = upper.tokens, upper.table, upper.hashes
         lower.spans = upper.spans + tuple(span for span in lower.spans if span.start >= lower.offset)
-        lower.start_column, lower.offset, lower.hole_ends = upper.start_column, upper.offset, upper.hole_ends
+        lower.start_column, lower.offset = upper.start_column, upper.offset
         lower.parent, lower.child_key = upper.parent, upper.child_key
         assert upper.parent is not None
         upper.parent.children[upper.child_key] = lower
         upper.children.clear()
-        if self.groups.local:
-            self.maybe_passed.pop(upper, None)
-            self.maybe_passed[lower] = None
+        if self._needs_points:
+            _set_points(lower, [*upper.points, *lower.points])
+            upper.replaced_by = lower
+            self.loose_ends.pop(upper, None)
 
     def _link(self, parent: Node, child: Node, key: bytes) -> None:
         child.parent, child.child_key = parent, key
@@ -246,8 +279,9 @@ class RadixTree:
         parent, node.parent = node.parent, None
         assert parent is not None
         del parent.children[node.child_key]
-        if self.maybe_passed:
-            self.maybe_passed.pop(node, None)
+        if self._needs_points:
+            node.replaced_by = parent
+            self.loose_ends.pop(node, None)
         if parent.sorted_child_keys is not None:
             del parent.sorted_child_keys[bisect_left(parent.sorted_child_keys, node.child_key)]
         if parent.parent is None:
@@ -260,6 +294,10 @@ class RadixTree:
         if self.short_prompts:
             self.short_prompts.pop(node, None)
 
+    def _note_loose_end(self, node: Node) -> None:
+        if node.parent is not None:
+            self.loose_ends[node] = None
+
     def _drop_root_if_unused(self, root: Node) -> None:
         if root.lock_count or root.children:
             return
@@ -270,5 +308,7 @@ class RadixTree:
                 del self.roots_by_dependency[dependency]
 
 
-def _at_most(columns: list[int] | None, limit: int) -> list[int] | None:
-    return columns and [min(column, limit) for column in columns]
+def _set_points(node: Node, points: list[ResumePoint]) -> None:
+    node.points = tuple(points)
+    for point in points:
+        point.node = node

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 
 from prefixkv.core.cache.listener import CacheListener
-from prefixkv.core.cache.matching import closest_continuation
+from prefixkv.core.cache.matching import PrefixMatch, closest_continuation
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.cache.tree import RadixTree
@@ -17,6 +18,7 @@ from prefixkv.core.values.content import Content
 from prefixkv.errors import StateError
 
 _RANK = attrgetter("_rank")
+_MAX_COMPARED = 8  # So that no request pays for a crowd of leases.
 _ANY_CHILD = b"*"  # No child key is this short.
 
 
@@ -26,7 +28,7 @@ class Lease:
     It lasts until `release()` or its `ttl`, whether or not the host keeps this object. It is a context manager.
     """
 
-    __slots__ = ("_content", "_expires", "_last_node", "_leases", "_rank", "_wanted")
+    __slots__ = ("_content", "_expires", "_hit_node", "_last_node", "_leases", "_rank", "_wanted")
 
     def __init__(self, leases: Leases, content: Content, rank: tuple[int, int], expires: float | None) -> None:
         self._leases: Leases | None = leases
@@ -34,6 +36,7 @@ class Lease:
         self._rank = rank
         self._expires = expires
         self._last_node: Node | None = None
+        self._hit_node: Node | None = None  # A second lock, where its own prompt resumes, if that needs a point.
         self._wanted = b""  # The key of the child of `_last_node` that would continue it.
 
     @property
@@ -68,6 +71,7 @@ class Leases(CacheListener):
         self.clock = clock
         self.all: dict[Lease, None] = {}
         self.by_last_node: dict[Node, dict[bytes, dict[Lease, None]]] = {}  # And then by the child that each lacks.
+        self._hit_nodes: Counter[Node] = Counter()
         self._ranked: list[Lease] = []  # Those that lock any block, first to go first: by priority, then by age.
         self._deadlines: list[tuple[float, int, Lease]] = []
         self._serial = count()
@@ -118,11 +122,10 @@ class Leases(CacheListener):
             else:
                 wanted = _ANY_CHILD
         last = tree.lock(node, column)
-        if tree.groups.local and 0 < (hit_end := content.longest_possible_hit(size) // size) < column:
-            before_last = tree.lock(last, hit_end)  # The same prompt computes its end again, so it resumes there.
-            before_last.is_resume_point = True
-            tree.unlock(before_last, None)
         self.suspend(lease)
+        if tree.groups.needs_points and 0 < (hit_end := content.longest_possible_hit(size) // size) < column:
+            lease._hit_node = tree.lock(last, hit_end)
+            self._hit_nodes[lease._hit_node] += 1
         lease._last_node, lease._wanted = last, wanted
         self.by_last_node.setdefault(last, {}).setdefault(wanted, {})[lease] = None
         if column:
@@ -141,6 +144,12 @@ class Leases(CacheListener):
         if last.end_column:
             del self._ranked[bisect_left(self._ranked, lease._rank, key=_RANK)]
         self._tree.unlock(last, None)
+        if (hit_node := lease._hit_node) is not None:
+            lease._hit_node = None
+            self._hit_nodes[hit_node] -= 1
+            if not self._hit_nodes[hit_node]:
+                del self._hit_nodes[hit_node]
+            self._tree.unlock(hit_node, None)
 
     def suspend_where(self, affected: Callable[[Content], bool]) -> list[Lease]:
         """With partial hits, a lease's last block can go on past its prompt, into media that the prompt lacks."""
@@ -157,7 +166,25 @@ class Leases(CacheListener):
                 self.resume(lease)
 
     def last_nodes(self) -> list[Node]:
-        return [lease._last_node for lease in self.all if lease._last_node is not None]
+        """List the node at the end of each of their locks."""
+        return [node for lease in self.all for node in (lease._last_node, lease._hit_node) if node is not None]
+
+    def ends_at(self, node: Node) -> bool:
+        return node in self.by_last_node or node in self._hit_nodes
+
+    def ends_within(self, content: Content, match: PrefixMatch) -> list[int]:
+        """List the columns past the hit of `match` at which leases end that `content` begins with."""
+        node, column, size = match.node, match.num_equal_columns, self._tree.groups.block_size
+        if node is None or not self.all:
+            return []
+        path = node.path_after(match.num_tokens // size)
+        ends = [each.end_column for each in path if each in self.by_last_node and each.end_column <= column]
+        if column == node.end_column:
+            uncached = self.by_last_node.get(node, {}).get(content.key(column * size, (column + 1) * size), ())
+            for leased in (lease._content for lease in islice(uncached, _MAX_COMPARED)):
+                if leased.agrees_until(content, end := leased.boundary_before(len(leased.tokens), size)) == end:
+                    ends.append(end // size)
+        return ends
 
     def first_to_go(self) -> Lease | None:
         """Find the lowest lease that ends in a leaf. Suspending any other would free nothing."""

@@ -1,72 +1,154 @@
 """Evicts single blocks of local groups, which can go while the rest of their node stays.
 
-Requests are likely to resume at a leaf's end, at a branch, at the end of a lock, and at a node marked as a resume
-point. The blocks that are passed at the next such place are of least use.
+A passed block is kept if a request reads it on resuming at a resume point, at the end of a lock or at the end of a
+leaf. Those of the latest prompts are also kept as *guesses*, since a second question may branch off anywhere.
+
+    columns     0   1   2   3   4   5   6   7   8
+    Window      .   .   g   g   #   #   .   #   #       # read at a point    g a guess    . goes first
+                                       ^ point     ^ leaf's end
 """
 
 from __future__ import annotations
 
-from collections.abc import Container
+from bisect import bisect_left
+from collections import OrderedDict, deque
+from typing import NamedTuple
 
+from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.eviction.queue import WaitQueue
 
-
-def evict_passed(tree: RadixTree, queue: WaitQueue, max_blocks: int) -> int:
-    """Evict up to `max_blocks` blocks that no likely request reads, and return how many."""
-    while tree.maybe_passed:
-        node = next(iter(tree.maybe_passed))
-        last = _next_resume_point(tree, node)
-        if queue.lock_if_awaited(last, node.start_column):  # Waiters resume on the way there, which is now locked.
-            last = _next_resume_point(tree, node)
-        if count := _evict(tree, node, max_blocks, last.offset + len(last.tokens)):
-            return count
-        del tree.maybe_passed[node]
-    return 0
+_GUESS_SHARE = 0.1  # Of the pool.
+_MAX_SEARCHED_CHILDREN = 4  # The end of a node with more is taken for a resume point.
+_MIN_SCANNED_COLUMNS = 256
 
 
-def evict_unheld(tree: RadixTree, last_nodes: list[Node], spared: Container[Node], max_blocks: int) -> int:
-    """Evict any unheld blocks on the paths to `last_nodes`, but for those needed to resume near the end of `spared`."""
-    count, seen = 0, set()
-    for last in last_nodes:
-        needed_from = last.end_column
-        for node in last.path_after(0):
-            if node in spared:
-                needed_from = tree.groups.first_local_column((node.end_column - 1) * tree.groups.block_size)
-            if node in seen or count == max_blocks:
-                break
-            seen.add(node)
-            if node.end_column <= needed_from:
-                count += _evict(tree, node, max_blocks - count, None)
-    return count
+class _Guess(NamedTuple):
+    """The blocks on the path to `last` that are passed at `end_query`, and not at `first_query`."""
+
+    last: Node
+    first_query: int
+    end_query: int
 
 
-def _next_resume_point(tree: RadixTree, node: Node) -> Node:
-    """Find the first node, from `node` down, at whose end a request may resume, or from where none reads `node`."""
-    groups, end_column = tree.groups, node.end_column
-    while len(node.children) == 1 and not node.is_resume_point:
-        [child] = node.children.values()
-        is_out_of_reach = groups.first_local_column(node.end_column * groups.block_size) > end_column
-        if is_out_of_reach or node.lock_count > min(child.lock_count, 1):
-            break
-        node = child
-    return node
+class PassedBlocks:
+    def __init__(self, tree: RadixTree, queue: WaitQueue) -> None:
+        self._tree, self._groups, self._queue = tree, tree.groups, queue
+        # The columns to look at, oldest first: from (a path's last node, a local kind, the end column) to the first.
+        self.unchecked: OrderedDict[tuple[Node, int, int], int] = OrderedDict()
+        self._guesses: deque[_Guess] = deque()
+        self._num_guessed = 0
+        # With recurrent state, blocks are of no use without a checkpoint.
+        self._max_guessed = 0 if tree.groups.recurrent else int(tree.allocator.num_blocks * _GUESS_SHARE)
+
+    def note_passed(self, last: Node, first_query: int, end_query: int, prompt_length: int) -> None:
+        """A sequence on the path to `last` has released what it passed between these two queries."""
+        if first_query < prompt_length and self._max_guessed:
+            guess = _Guess(last, first_query, first_query := min(end_query, prompt_length))
+            if count := self._count(guess):
+                self._guesses.append(guess)
+                self._num_guessed += count
+                while self._num_guessed > self._max_guessed:
+                    self._give_up_oldest(self._num_guessed - self._max_guessed)
+        self._check_later(last, first_query, end_query)
+
+    def note_unwanted(self, last: Node, first_column: int, end_column: int) -> None:
+        """A reason has ended to keep what is read on resuming from `first_column` to `end_column`."""
+        self._check_later(last, first_column * self._groups.block_size, NEVER, end_column)
+
+    def give_up_guess(self, within: Node | None = None) -> bool:
+        """Give up the oldest guess, and say whether there was one. With `within`, only if it ends on that path."""
+        if self._guesses and within is not None:
+            last = self._guesses[0].last.current()
+            if within.ancestor_with(last.start_column) is not last and last.parent is not None:
+                return False
+        if has_one := bool(self._guesses):
+            self._give_up_oldest(NEVER)
+        return has_one
+
+    def evict(self, max_blocks: int) -> int:
+        """Look at the oldest `unchecked` columns, and evict up to `max_blocks` blocks there. Return how many."""
+        key, first = next(iter(self.unchecked.items()))
+        last, (kind, groups), size = key[0].current(), self._groups.local_by_kind[key[1]], self._groups.block_size
+        end, count = min(key[2], last.end_column), 0
+        if first < end:
+            if self._queue.has_waiters:
+                for below in self._search_below(last.ancestor_with(first))[1]:
+                    self._queue.lock_if_awaited(below, first)
+            node = last.ancestor_with(first)
+            stop = min(end, node.end_column, first + max(max_blocks, _MIN_SCANNED_COLUMNS))
+            kept = [(point.first_column * size, point.column) for point in node.points if point.column > first]
+            for query, end_column in sorted([*kept, (self._search_below(node)[0], node.end_column)]):
+                # The last block stays even if none reads it: nothing would evict a leaf without blocks.
+                first_read = max(0, min(kind.first_position(query), query - 1)) // size
+                if first_read <= first:
+                    first = max(first, end_column)
+                else:
+                    stop = min(stop, first_read)
+            if first < stop:
+                count, first = self._tree.punch_unheld(node, groups, first, stop, max_blocks)
+        if first < end:
+            self.unchecked[key] = first
+        else:
+            del self.unchecked[key]
+        return count
+
+    def evict_any(self, nodes: list[Node], max_blocks: int) -> int:
+        """Evict up to `max_blocks` unheld local blocks of `nodes`, whoever may want them."""
+        groups, count = [group for group, _ in self._groups.local], 0
+        for node in nodes:
+            if groups and count < max_blocks:
+                count += self._tree.punch_unheld(node, groups, node.start_column, node.end_column, max_blocks - count)[
+                    0
+                ]
+        return count
+
+    def _search_below(self, top: Node) -> tuple[int, list[Node]]:
+        """Find the first position, from the end of `top` on, at which a request may resume and read a block of `top`.
+
+        Also returns the nodes at which the search ended.
+        """
+        groups, size = self._groups, self._groups.block_size
+        position, unvisited, ends = NEVER, [top], []
+        while unvisited:
+            node = unvisited.pop()
+            children, end = node.children.values(), node.offset + len(node.tokens)
+            if node.points and node is not top:
+                position = min(position, *(point.first_column * size for point in node.points))
+            elif not 0 < len(children) <= _MAX_SEARCHED_CHILDREN or _ends_a_lock(node):
+                position = min(position, end)
+            elif groups.first_local_column(end) <= top.end_column:
+                unvisited += children
+                continue
+            ends.append(node)
+        return position, ends
+
+    def _count(self, guess: _Guess) -> int:
+        return self._groups.count_passed(guess.end_query) - self._groups.count_passed(guess.first_query)
+
+    def _give_up_oldest(self, num_blocks: int) -> None:
+        """Give up so many blocks of the oldest guess, from its front: a question comes after its document."""
+        last, first, end = self._guesses.popleft()
+        count_passed = self._groups.count_passed
+        cut = bisect_left(range(end), count_passed(first) + num_blocks, first, key=count_passed)
+        self._num_guessed -= self._count(_Guess(last, first, cut))
+        self._check_later(last, first, cut)
+        if cut < end:
+            self._guesses.appendleft(_Guess(last, cut, end))
+
+    def _check_later(self, last: Node, first_query: int, end_query: int, end_column: int = NEVER) -> None:
+        size, unchecked = self._groups.block_size, self.unchecked
+        for at, (kind, _) in enumerate(self._groups.local_by_kind):
+            first, end = kind.first_position(first_query) // size, kind.first_position(end_query) // size
+            if end_query == NEVER:
+                first, end = min(first, end_column - 1), end_column
+            if first < end:
+                first = unchecked.pop((last, at, first), first)  # A decoding sequence extends its last entry.
+                unchecked[last, at, end] = min(first, unchecked.get((last, at, end), first))
+        while len(unchecked) > 4 * self._tree.allocator.num_blocks:  # Nothing is being evicted, so they are stale.
+            unchecked.popitem(last=False)
 
 
-def _evict(tree: RadixTree, node: Node, max_blocks: int, resume_position: int | None) -> int:
-    groups, count = tree.groups, 0
-    hole_ends = node.hole_ends = node.hole_ends or [0] * groups.count  # So that no scan covers the same holes twice.
-    for group, kind in groups.local:
-        end = node.end_column
-        if resume_position is not None:  # A leaf keeps its last block even if none reads it, or nothing would evict it.
-            end = min(end, min(kind.first_position(resume_position), resume_position - 1) // groups.block_size)
-        column = hole_ends[group] = max(hole_ends[group], node.start_column)
-        while column < end and count < max_blocks:
-            stop = min(end, column + max_blocks - count)
-            num_evicted, is_all = tree.punch_unheld(node, group, column, stop)
-            count += num_evicted
-            if is_all and column == hole_ends[group]:
-                hole_ends[group] = stop
-            column = stop
-    return count
+def _ends_a_lock(node: Node) -> bool:
+    return node.lock_count > sum([child.lock_count > 0 for child in node.children.values()])

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.cache.matching import match_prefix
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.tree import RadixTree
@@ -40,12 +41,18 @@ class WaitQueue:
         self.locked_for: dict[Node, Content] = {}  # The nodes that it has locked, and for whom.
         self._locks: dict[Content, list[Node]] = {}
         self._order: list[Content] = []  # Those with locks, by list index, and perhaps some former ones.
+        self.num_spared = NEVER  # Those from this list index on have given way, in the eviction that is under way.
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._list_indices)
 
     def update(self, list_indices: Mapping[Any, int], is_waiting: NDArray[np.bool_] | None) -> None:
         """Take in the list of the plan that is about to evict, with a mask of those that hold nothing, if any may.
 
         Each sequence is a `Content` with a `max_hit_length`. Python code runs only for those who came or went.
         """
+        self.num_spared = NEVER
         if is_waiting is None or not (count := int(np.count_nonzero(is_waiting))):
             if self._list_indices:
                 self.unlock_all()
@@ -73,10 +80,8 @@ class WaitQueue:
             self._unlock(waiter)
         self._order.clear()
 
-    def lock_if_awaited(self, node: Node, after_column: int, before_index: int | None = None) -> bool:
+    def lock_if_awaited(self, node: Node, after_column: int) -> bool:
         """Lock the path to `node` wherever a waiter's hit ends past `after_column`. Returns whether that is anywhere.
-
-        With `before_index`, only the waiters before that list index count.
 
         Those who share most of the path are nearest to it in sorted order, so the search widens a range around it:
 
@@ -104,7 +109,7 @@ class WaitQueue:
                 listed = filter(self._list_indices.__contains__, sharing)
                 self._first_waiters[low, high] = min(listed, key=self._list_indices.__getitem__)
             first_waiter = self._first_waiters[low, high]
-            if before_index is None or self._list_indices[first_waiter] < before_index:
+            if self._list_indices[first_waiter] < self.num_spared:
                 for column in self._hit_ends(waiter, node, shared):
                     if column > after_column:
                         self._lock(node, column, first_waiter)
@@ -120,8 +125,9 @@ class WaitQueue:
             del self._locks[self._order.pop()]
         del self.locked_for[last]
         self._tree.unlock(last, None)
+        self.num_spared = self._list_indices[waiter]
         if last.is_evictable:  # The list may have changed since it was locked.
-            self.lock_if_awaited(last, last.start_column, before_index=self._list_indices[waiter])
+            self.lock_if_awaited(last, last.start_column)
         return last if last.is_evictable else None
 
     def _add(self, waiter: Content, limit: int) -> None:
@@ -163,11 +169,10 @@ class WaitQueue:
         return [column + 1, column] if is_partial else [column]
 
     def _lock(self, node: Node, column: int, waiter: Content) -> None:
-        last = self._tree.lock(node, column)
-        if last in self.locked_for:
-            self._tree.unlock(last, None)
+        last = node.ancestor_with(column - 1)
+        if last.end_column == column and last in self.locked_for:
             return
-        self.locked_for[last] = waiter
+        self.locked_for[last := self._tree.lock(node, column)] = waiter
         if waiter not in self._locks:
             insort(self._order, waiter, key=self._list_indices.__getitem__)
         insort(self._locks.setdefault(waiter, []), last, key=_END)

@@ -1,30 +1,34 @@
 """What the pool asks of its tiers.
 
 A sequence whose hit is short waits for a *lookup*, and then for a *load* of the longest prefix from which it could
-resume. What arrives is published like any computed block, and the sequence then hits it.
+resume. What arrives is published like any computed block, and the sequence then hits it. With recurrent state, the
+lookup asks at each column for one block of a checkpoint, and the load brings all those of one checkpoint.
 """
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.cache.matching import PrefixMatch, last_resumable_column
+from prefixkv.core.cache.node import Reason
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.outside.ledger import Ledger
 from prefixkv.core.outside.saving import Saver
-from prefixkv.core.outside.tier_keys import Cells, name_blocks
+from prefixkv.core.outside.tier_keys import Cells, checkpoint_cells, name_blocks
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.open_steps import Claims
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Ints, as_ints, as_numpy, without
+from prefixkv.core.values.arrays import Ints, as_ints, without
 from prefixkv.core.values.content import Content
 
 _MAX_FETCHES = 256
@@ -38,7 +42,8 @@ class _Fetch:
     stage: Literal["looking", "found", "loading", "done"]
     num_tries: int
     expected_hit_length: int  # What the pool had at the lookup, and then after the load.
-    found: Cells = ()  # The blocks that the tiers have.
+    found: Cells = ()  # The blocks that the tiers have,
+    checkpoints: list[int] = field(default_factory=list)  # and the columns at which they have a checkpoint.
 
 
 class Load(BlockHolder):
@@ -49,16 +54,28 @@ class Load(BlockHolder):
         tree = self.holders.tree
         self.is_admitted = self.shares_blocks = True
         self.last_node, self.tier_keys = tree.lock(tree.root(self.scope), 0), state.tier_keys[:]
+        self.checkpoint: Ints = array("i")
 
-    def finish(self, failed: Cells) -> int:
-        """Publish as far as a sequence can resume without the blocks that `failed`, and return that position."""
-        tree = self.holders.tree
+    @property
+    def num_planned(self) -> int:
+        return self.prompt_length
+
+    def finish(self, failed: Cells, has_checkpoint: bool) -> int:
+        """Publish as far as a sequence can resume without the blocks that `failed`, and return that position.
+
+        If only the checkpoint is missing, the rest is published all the same, since an earlier one may need it.
+        """
+        tree, points, size = self.holders.tree, self.holders.points, self.table.groups.block_size
         tree.allocator.release(as_ints(self.table.matrix()[failed]))
         self.table.matrix()[failed] = HOLE
-        length = _longest_resumable(self, self.table)
+        length = _longest_resumable(self, self.table) if tree.groups.count else self.num_planned * has_checkpoint
         tree.allocator.release(without(self._truncate_table(length), HOLE))
         if length and self.publishes and self.last_node is not None:
-            self._publish(self.last_node, self.table.num_columns)
+            self._publish(self.last_node, length // size)
+        last = self.last_node
+        if points and last and self.checkpoint and has_checkpoint and last.end_column * size == self.num_planned:
+            points.keep(self, last, last.end_column, Reason.PROMPT, self.checkpoint)
+        tree.allocator.release(self.checkpoint)
         self._release_passed(length)
         self._release_all()
         del self.holders.all[self]
@@ -81,7 +98,7 @@ class TierFetcher:
 
     def held(self) -> list[Ints]:
         saves = [as_ints(each.blocks) for each, _ in self._ledger.awaited.values() if each.kind == "save"]
-        return saves + [load.table.blocks() for load in self._loads]
+        return saves + [blocks for load in self._loads for blocks in (load.table.blocks(), load.checkpoint)]
 
     def find_load(self, state: SequenceState, column: int) -> BlockHolder | None:
         return self._claims.find_claimant(state, column, self._block_size) if self._claims else None
@@ -104,7 +121,8 @@ class TierFetcher:
             waits = self._load(state, fetch, match, available, allocate)
             fetch.stage = "loading" if waits else "done"
         if match.num_tokens and not waits:
-            self._saver.touch(match.table, is_hit=True)
+            checkpoint = match.point.checkpoint if match.point else None
+            self._saver.touch(match.table.ids + checkpoint if checkpoint else match.table.ids, is_hit=True)
         return waits
 
     def _published(self, state: SequenceState) -> BlockTable:
@@ -116,51 +134,74 @@ class TierFetcher:
         return table
 
     def _look_up(self, state: SequenceState, fetch: _Fetch) -> bool:
-        first = fetch.expected_hit_length // self._block_size
-        columns, groups = (self._published(state).matrix()[first:] == HOLE).nonzero()
+        groups, first = self._parts.tree.groups, fetch.expected_hit_length // self._block_size
+        is_missing = np.ones((state.max_hit_length // self._block_size - first, groups.count + bool(groups.recurrent)))
+        if groups.count:
+            is_missing[:, : groups.count] = self._published(state).matrix()[first:] == HOLE
+        columns, places = is_missing.nonzero()
         columns += first
+        is_checkpoint = places == groups.count
+        places[is_checkpoint] += groups.checkpoint_blocks - 1  # The block that a tier is the first to evict.
 
         def note_found(is_found: NDArray[np.bool_]) -> None:
-            fetch.stage, fetch.found = "found", (columns[is_found], groups[is_found])
+            fetch.stage, fetch.found = "found", (columns[is_found & ~is_checkpoint], places[is_found & ~is_checkpoint])
+            fetch.checkpoints = (columns[is_found & is_checkpoint] + 1).tolist()
 
         if len(columns):
             self._fetches[state] = fetch
-            self._ledger.post("lookup", *name_blocks(self._parts.model, state, (columns, groups)), on_finish=note_found)
+            self._ledger.post("lookup", *name_blocks(self._parts.model, state, (columns, places)), on_finish=note_found)
         return bool(len(columns))
 
     def _load(
         self, state: SequenceState, fetch: _Fetch, match: PrefixMatch, available: int, allocate: Callable[[int], Ints]
     ) -> bool:
-        tree, table = self._parts.tree, self._published(state)
+        tree, table, size = self._parts.tree, self._published(state), self._block_size
         obtainable = table.columns(0, table.num_columns)
         obtainable.matrix()[tuple(each[fetch.found[0] < table.num_columns] for each in fetch.found)] = 0
-        length = _longest_resumable(state, obtainable)
+        if tree.groups.recurrent:
+            length = _last_reachable([column * size for column in fetch.checkpoints], state, obtainable)
+        else:
+            length = _longest_resumable(state, obtainable)
         for each in (table, obtainable):
             each.keep_for(length, keep_last=not tree.groups.full)  # The tree has no leaf without a block.
         missing, known = ((table.matrix() == HOLE) & (obtainable.matrix() != HOLE)).nonzero(), without(table.ids, HOLE)
-        count = len(missing[0])
+        num_missing = len(missing[0])
+        count = num_missing + tree.groups.checkpoint_blocks
         if length <= match.num_tokens or not count or count + tree.allocator.count_unheld(known) > available:
             return False
         load = Load(state, length)
         tree.allocator.hold(known)
         if match.node is not None:
             tree.unlock(tree.lock(match.node, match.num_equal_columns), state)  # Keeps the known part recent.
-        table.matrix()[missing] = blocks = as_numpy(allocate(count))
+        blocks = allocate(count)
+        table.matrix()[missing], load.checkpoint = blocks[:num_missing], blocks[num_missing:]
         self._saver.spill()  # Before the load that overwrites them.
         load.table.extend(table.ids)
-        self._loads[load] = match.num_tokens // self._block_size
+        self._loads[load] = match.num_tokens // size
         self._claims.add(load, self._loads[load])
 
         def finish(has_arrived: NDArray[np.bool_]) -> None:
             self._parts.counters.loaded_blocks += int(np.count_nonzero(has_arrived))
             del self._loads[load]
             self._claims = Claims(self._loads.items())
-            fetch.stage, fetch.expected_hit_length = "done", load.finish(tuple(each[~has_arrived] for each in missing))
+            failed = tuple(each[~has_arrived[:num_missing]] for each in missing)
+            fetch.stage, fetch.expected_hit_length = "done", load.finish(failed, bool(has_arrived[num_missing:].all()))
+            if tree.groups.recurrent and not has_arrived.all():  # Try an earlier checkpoint, which may be whole.
+                fetch.checkpoints = [column for column in fetch.checkpoints if column * size < length]
+                fetch.num_tries, fetch.expected_hit_length = fetch.num_tries + 1, 0
+                fetch.stage = "found" if fetch.num_tries <= _MAX_TRIES else "done"
             if state.is_closed and self._saver.client is not None:
                 self._saver.client.note_abandoned_load()
 
-        self._ledger.post("load", *name_blocks(self._parts.model, load, missing), blocks, on_finish=finish)
+        cells = tuple(map(np.concatenate, zip(missing, checkpoint_cells(tree.groups, length // size))))
+        self._ledger.post("load", *name_blocks(self._parts.model, load, cells), blocks, on_finish=finish)
         return True
+
+
+def _last_reachable(positions: list[int], state: SequenceState, table: BlockTable) -> int:
+    """Find the last of `positions` at which `state` can resume with the blocks of `table`, given a checkpoint."""
+    limit = min(state.max_hit_length, _longest_resumable(state, table) if table.groups.count else NEVER)
+    return next((each for each in reversed(positions) if each <= limit and table.has_blocks_for(each)), 0)
 
 
 def _longest_resumable(content: Content, table: BlockTable) -> int:

@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.cache.listener import CacheListener
-from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.node import Node, Reason, ResumePoint
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.outside.ledger import Ledger
-from prefixkv.core.outside.tier_keys import name_blocks, tag
+from prefixkv.core.outside.tier_keys import Cells, checkpoint_cells, name_blocks, tag
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import as_numpy
+from prefixkv.core.values.arrays import Ints, as_numpy
 from prefixkv.core.values.content import Content, Dependency
 
 
@@ -56,29 +56,29 @@ class Saver(CacheListener):
 
     def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
         assert isinstance(publisher, BlockHolder)
-        allocator, blocks = self._parts.tree.allocator, table.blocks()[:]
-        if not blocks or len(node.tokens) < table.groups.block_size:
+        if not (blocks := table.blocks()) or len(node.tokens) < table.groups.block_size:
             return
         columns, groups = (table.matrix() != HOLE).nonzero()
-        keys, tags = name_blocks(self._parts.model, publisher, (columns + column, groups))
-        ids = as_numpy(blocks)
-        self._keys[ids], self._tags[ids] = np.frombuffer(b"".join(keys), "V32"), np.fromiter(tags, object, len(tags))
-        self._is_named[ids], self._is_reused[ids] = True, False
-        if not isinstance(publisher, SequenceState):  # They have just come from a tier.
+        if not self._name_and_save(publisher, (columns + column, groups), blocks[:]):
             return
-        allocator.hold(blocks)
-        self._ledger.post("save", keys, tags, ids, on_finish=lambda _: allocator.release(blocks))
         # Parents should outlast these blocks in a tier. Touching them each time that the sequence has grown by
         # about an eighth keeps the cost per block constant.
         shift = max(0, column.bit_length() - 4)
         if column and column >> shift != (column + table.num_columns) >> shift:
-            self.touch(publisher.table.columns(0, column), is_hit=False)
+            self.touch(publisher.table.columns(0, column).ids, is_hit=False)
 
     def evicted(self, node: Node, column: int, table: BlockTable) -> None:
-        ids = self._named_in(table)
-        self._is_named[ids] = False
-        if len(ids) and self.spills:
-            self._evicted.append(ids)
+        self._forget(table.ids)
+
+    def point_kept(self, point: ResumePoint, publisher: Content) -> None:
+        """A guess is not saved, since it would take a tier's memory from what is wanted."""
+        assert isinstance(publisher, BlockHolder)
+        if point.checkpoint and point.reason > Reason.GUESS and not self._is_named[point.checkpoint[0]]:
+            self._name_and_save(publisher, checkpoint_cells(publisher.table.groups, point.column), point.checkpoint)
+
+    def point_removed(self, point: ResumePoint) -> None:
+        if point.checkpoint:
+            self._forget(point.checkpoint)
 
     def dropped(self, stale: list[Dependency], renamed: bool) -> None:
         client, models = self.client, [self._parts.model]
@@ -91,8 +91,8 @@ class Saver(CacheListener):
         if client is not None:
             client.hand_over()
 
-    def touch(self, table: BlockTable, is_hit: bool) -> None:
-        if len(ids := self._named_in(table)):
+    def touch(self, blocks: Ints, is_hit: bool) -> None:
+        if len(ids := self._named_in(blocks)):
             self._is_reused[ids] |= is_hit
             self._ledger.post("touch", self._keys[ids].tolist(), self._tags[ids].tolist())
 
@@ -109,6 +109,23 @@ class Saver(CacheListener):
         if has_spilled and self.notify_of_spill is not None:
             self.notify_of_spill()
 
-    def _named_in(self, table: BlockTable) -> NDArray[np.int32]:
-        ids = as_numpy(table.ids)
+    def _name_and_save(self, publisher: BlockHolder, cells: Cells, blocks: Ints) -> bool:
+        """Return whether they are saved, which they are unless they have just come from a tier."""
+        allocator, ids = self._parts.tree.allocator, as_numpy(blocks)
+        keys, tags = name_blocks(self._parts.model, publisher, cells)
+        self._keys[ids], self._tags[ids] = np.frombuffer(b"".join(keys), "V32"), np.fromiter(tags, object, len(tags))
+        self._is_named[ids], self._is_reused[ids] = True, False
+        if is_computed := isinstance(publisher, SequenceState):
+            allocator.hold(blocks)
+            self._ledger.post("save", keys, tags, ids, on_finish=lambda _: allocator.release(blocks))
+        return is_computed
+
+    def _forget(self, blocks: Ints) -> None:
+        ids = self._named_in(blocks)
+        self._is_named[ids] = False
+        if len(ids) and self.spills:
+            self._evicted.append(ids)
+
+    def _named_in(self, blocks: Ints) -> NDArray[np.int32]:
+        ids = as_numpy(blocks)
         return ids.compress((ids != HOLE) & self._is_named[ids])

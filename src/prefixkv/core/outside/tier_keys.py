@@ -7,6 +7,7 @@ from hashlib import sha256
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.kinds import key_fields
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.values.digest import encode_scalar
@@ -14,7 +15,10 @@ from prefixkv.core.values.hashing import block_keys
 
 Tags = list[tuple[bytes, ...]]
 Cells = tuple[NDArray[np.intp], ...]
-"""The columns and the groups of some blocks of a table, as `nonzero` gives them."""
+"""The columns and the groups of some blocks of a table, as `nonzero` gives them.
+
+The k blocks of a checkpoint count as k more groups, in the column that ends at its position.
+"""
 
 
 def name_blocks(model: str, holder: BlockHolder, cells: Cells) -> tuple[list[bytes], Tags]:
@@ -25,11 +29,19 @@ def name_blocks(model: str, holder: BlockHolder, cells: Cells) -> tuple[list[byt
         parent = chain[-1]
     else:
         fields = ("prefixkv block", model, size, groups.count, *key_fields(groups.kinds))
+        if groups.recurrent:
+            fields += (f"recurrent {groups.checkpoint_blocks}",)
         parent = sha256(b"".join(map(encode_scalar, fields)) + holder.scope.key).digest()
     for key in block_keys(holder, len(chain) * size, (columns[-1] + 1) * size, size):
         chain.append(parent := sha256(parent + b"c" + key).digest())
     keys = [sha256(chain[column] + b"g%d" % group).digest() for column, group in zip(columns, cells[1].tolist())]
     return keys, _tags(model, holder, columns)
+
+
+def checkpoint_cells(groups: Groups, column: int) -> Cells:
+    """Return the cells of the checkpoint at the start of `column`."""
+    count = groups.checkpoint_blocks
+    return np.full(count, column - 1, np.intp), np.arange(groups.count, groups.count + count)
 
 
 def tag(model: str, field: str, name: str | bytes | int | None) -> bytes:

@@ -7,17 +7,18 @@ from typing import NamedTuple
 from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.matching import PrefixMatch, match_prefix
 from prefixkv.core.cache.tree import RadixTree
+from prefixkv.core.scheduling.chunks import least_end
 from prefixkv.core.values.content import Content
 
 
 class AdmissionCost(NamedTuple):
     match: PrefixMatch
     unheld_blocks: int
-    """The blocks of the match that nothing holds yet."""
+    """The blocks of the match, and of its checkpoint, that nothing holds yet."""
     blocks_at_once: int
     """How many more blocks would be held if all the rest were computed in one step."""
     peak_blocks: int
-    """The same for the smallest steps. It is lower only if local groups release blocks on the way."""
+    """The same for the smallest steps. It is lower only if a checkpoint or local blocks are released on the way."""
 
 
 def admission_cost(
@@ -26,9 +27,17 @@ def admission_cost(
     """Find the best match and its cost. If there is clearly room, that is only an upper bound, unless `exact`."""
     match, groups = match_prefix(tree, content, max_tokens, tree.partial_hits), tree.groups
     bound = groups.count_blocks(len(content.tokens)) + groups.count
-    if bound <= available and not exact and not groups.local:
+    if bound <= available and not exact and not groups.needs_points:
         return AdmissionCost(match, len(match.table.ids), bound, bound)  # No need to count who holds what.
     best = _count(tree, content, match, unsplittable)
+    if match.point is not None and match.point.checkpoint is not None:
+        # The first step also holds the checkpoint. A hit is given up only if even an empty pool could not do that.
+        start, unheld = match.num_tokens, tree.allocator.count_unheld(match.point.checkpoint)
+        num_new = groups.count_blocks(least_end(start, unsplittable)) - groups.count_blocks(start)
+        if len(match.table.blocks()) + groups.checkpoint_blocks + num_new > tree.allocator.num_blocks:
+            return admission_cost(tree, content, start - 1, unsplittable, available, exact)
+        peak = max(best.peak_blocks, best.unheld_blocks + unheld + num_new)
+        return AdmissionCost(match, best.unheld_blocks + unheld, best.blocks_at_once + unheld, peak)
     if best.peak_blocks > available and match.num_tokens % groups.block_size:
         # A partial hit needs a column more, so it is given up if only that does not fit.
         aligned = _count(tree, content, match_prefix(tree, content, max_tokens, False), unsplittable)

@@ -70,6 +70,8 @@ class DenseTables:
             if self._buffers:
                 self._hand_out_changes()
             self._changes.clear()
+        if not groups.count:
+            return np.empty((0, len(batch.states), 0), np.int32)
         if len(batch.states) == 1 and groups.count == 1 and not groups.local and width * 4 <= _COPY_BYTES:
             return np.ndarray((1, 1, width), np.int32, batch.states[0].table.ids[:])
         if width > _EXACT_WIDTH:

@@ -15,6 +15,7 @@ import xxhash
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE, BlockTable, Change
 from prefixkv.core.cache.tree import RadixTree
+from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.eviction.queue import WaitQueue
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.scheduling.rows import Rows
@@ -30,6 +31,7 @@ class Holders:
 
     tree: RadixTree
     queue: WaitQueue
+    points: ResumePoints | None  # `None` if a hit can end at any block.
     counters: Counters
     use_cache: bool
     defer_release: Callable[[Any, Ints], bool]  # `OpenSteps.defer`.
@@ -167,11 +169,11 @@ class BlockHolder(Content):
             self.holders.tree.allocator.release(blocks)
 
     def _release_passed(self, query: int) -> None:
-        tree = self.holders.tree
+        tree, points = self.holders.tree, self.holders.points
         for group, first, end in tree.groups.passed_between(self.released_position, query):
             tree.allocator.release(without(self.table.punch(group, first, end), HOLE))
-            if self.last_node is not None:
-                tree.note_released(self.last_node, first)
+        if points is not None and self.last_node is not None:
+            points.passed.note_passed(self.last_node, self.released_position, query, self.prompt_length)
         self.released_position = query
 
     def _release_all(self) -> None:
@@ -179,8 +181,6 @@ class BlockHolder(Content):
         tree.allocator.release(self.table.blocks())
         self.table.truncate(0)
         if node is not None:
-            if tree.groups.local:
-                tree.note_released(node, tree.groups.first_local_column(self.released_position))
             tree.unlock(node, self)
         self.last_node, self.released_position = None, 0
 

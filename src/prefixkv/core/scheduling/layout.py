@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,31 @@ from prefixkv._checks import check_int, describe, is_ordered
 from prefixkv.core.cache.kinds import Kinds, Windows, as_windows, kind_of
 from prefixkv.core.scheduling.sharing import SharedPrefixes, find_shared_prefixes
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
+
+
+@dataclass(frozen=True, eq=False)
+class StateWork:
+    """What to do to recurrent states before a step's forward, in the order of the fields. A checkpoint has k blocks."""
+
+    saves: NDArray[np.int64]
+    """`[n, 1 + k]`: an index, and the blocks to write its working state into."""
+    copies: NDArray[np.int64]
+    """`[n, 2]`: an index to copy the working state from, and one to copy it to. No index is both."""
+    zeros: NDArray[np.int64]
+    """`[n]`: the indices whose working state becomes that of an empty sequence."""
+    loads: NDArray[np.int64]
+    """`[n, 1 + k]`: an index, and the blocks to read its working state from."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        width = self.saves.shape[1]
+        return (no_state_work, (width - 1,)) if self is no_state_work(width - 1) else super().__reduce_ex__(protocol)
+
+
+@lru_cache(None)
+def no_state_work(checkpoint_blocks: int) -> StateWork:
+    """Most steps have none, so they share one value, which also pickles in a few bytes."""
+    width = 1 + checkpoint_blocks
+    return StateWork(*(np.empty(shape, np.int64) for shape in ((0, width), (0, 2), (0,), (0, width))))
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -45,6 +70,10 @@ class Layout:
     _tables: NDArray[np.int32]
     groups: Kinds = ()
     """Each layer group's kind."""
+    seq_indices: NDArray[np.int32] | None = None
+    """`[S]`: each sequence's index, or `None` without `max_running`."""
+    states: StateWork = no_state_work(0)  # noqa: RUF009
+    """The work on recurrent states to run before the forward."""
 
     @property
     def num_groups(self) -> int:
@@ -57,6 +86,8 @@ class Layout:
         Padding, and blocks that no query of the step reads, hold 0 and mean nothing.
         """
         if type(group) is not int or not 0 <= group < len(self._tables):
+            if not len(self._tables):
+                raise InvalidValueError("the manager has no layer groups, so a step has no block tables or slots")
             group = check_int("group", group, 0, len(self._tables) - 1)
         table: NDArray[np.int32] = self._tables[group]
         return table
@@ -103,8 +134,8 @@ class Layout:
     def split(self, parts: Iterable[Iterable[int]]) -> list[Layout]:
         """A layout for each list of sequence indices, to run one step as several forward passes.
 
-        Run them in order, since the first has all of the step's `copies`. Raises `InvalidValueError` unless each
-        sequence is in exactly one part.
+        Run them in order, since the first has all of the step's `copies` and `states`. Raises `InvalidValueError`
+        unless each sequence is in exactly one part.
         """
         if not is_ordered(parts) or not all(map(is_ordered, parts := list(parts))):
             raise InvalidTypeError(f"split takes lists of sequence indices, as in [[0, 2], [1]], not {describe(parts)}")
@@ -113,9 +144,9 @@ class Layout:
             raise InvalidValueError(
                 f"split needs each of the step's {len(self.seq_lens)} sequences in exactly one part"
             )
-        return [self._select(np.array(part, np.intp), has_copies=not at) for at, part in enumerate(indices)]
+        return [self._select(np.array(part, np.intp), is_first=not at) for at, part in enumerate(indices)]
 
-    def _select(self, part: NDArray[np.intp], has_copies: bool) -> Layout:
+    def _select(self, part: NDArray[np.intp], is_first: bool) -> Layout:
         counts = np.diff(self.query_start)[part]
         query_start = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
         rows = np.arange(query_start[-1]) + (self.query_start[part] - query_start[:-1]).repeat(counts)
@@ -123,7 +154,9 @@ class Layout:
         layout.token_ids, layout.positions = self.token_ids[rows], self.positions[rows]
         layout.query_start, layout.seq_lens = query_start, self.seq_lens[part]
         layout.logit_rows = np.isin(rows, self.logit_rows).nonzero()[0].astype(np.int64)
-        layout.copies, layout._tables = self.copies if has_copies else self.copies[:0], self._tables.take(part, axis=1)
+        layout.copies, layout._tables = self.copies if is_first else self.copies[:0], self._tables.take(part, axis=1)
+        layout.seq_indices = None if self.seq_indices is None else self.seq_indices[part]
+        layout.states = self.states if is_first else no_state_work(self.states.saves.shape[1] - 1)
         return layout
 
     def __repr__(self) -> str:

@@ -6,17 +6,23 @@ from collections import deque
 
 from prefixkv.core.scheduling.batch import Batch, RecentBatches
 from prefixkv.core.scheduling.holder import Holders
+from prefixkv.core.scheduling.indices import Indices
 from prefixkv.core.scheduling.open_steps import OpenStep, OpenSteps
 from prefixkv.core.scheduling.state import SequenceState
+from prefixkv.core.scheduling.working_states import WorkingStates
 from prefixkv.core.values.arrays import Ints
 
 
 class Lifecycle:
     """`Sequence` and `Step` have checked the arguments, so nothing here refuses."""
 
-    def __init__(self, holders: Holders, open_steps: OpenSteps) -> None:
+    def __init__(self, holders: Holders, open_steps: OpenSteps, max_running: int | None) -> None:
         self.holders = holders
         self.open_steps = open_steps
+        self.indices = None if max_running is None else Indices(max_running)
+        self.states: WorkingStates | None = None
+        if holders.tree.groups.recurrent and holders.points and self.indices:
+            self.states = WorkingStates(holders.points, self.indices, holders.counters)
         self.batches = RecentBatches()
         self._allocator = holders.tree.allocator
         # What the host dropped without ending it. The garbage collector fills these, on any thread.
@@ -40,6 +46,10 @@ class Lifecycle:
         if step.forks:
             for state, (_, end) in step.forks.items():
                 state.advance_to(end)
+        if self.states is not None:
+            if step.states is not None:
+                self.states.commit(step.states)
+            self.send_back_lost()
         if self.open_steps.deferred:
             self._release_deferred()
 
@@ -48,22 +58,35 @@ class Lifecycle:
         while step.status == "open":
             self._undo(self.open_steps.steps.pop())
         self._release_deferred()
+        self.send_back_lost()
 
     def resolve(self, state: SequenceState, tokens: Ints) -> None:
         for each in self.open_steps.with_predecessors(state):
             each.resolve(tokens)
 
-    def truncate(self, state: SequenceState, length: int) -> None:
-        """If it was preempted inside a step, that step must not publish the dropped tokens either."""
-        for each in self.open_steps.with_predecessors(state):
-            if each is state or length < len(each.tokens):
-                for step in self.open_steps.steps:
-                    step.clip(each, length)
-                each.truncate(length)
+    def truncate(self, state: SequenceState, length: int) -> SequenceState:
+        """Return the state in which it goes on: a new one, if it has let go of what the query at `length` needs."""
+        self._truncate(state, length)
+        if state.has_released_for(length) or (self.states is not None and state in self.states.lost):
+            state = self.preempt(state)
+        self.send_back_lost()
+        return state
+
+    def send_back_lost(self) -> None:
+        """Have those that lost their recurrent state hold nothing, unless they are in an open step."""
+        while self.states is not None and self.states.lost:
+            idle = [state for state in self.states.lost if not (state.is_closed or self.open_steps.containing(state))]
+            if not idle:
+                break
+            for state in idle:
+                state.count_preemption()
+                self._release(state)
 
     def fork(self, parent: SequenceState) -> SequenceState:
         child = self._inherit_appends(parent, parent.fork())
         self.holders.counters.open_sequences += 1
+        if self.states is not None:
+            self.states.fork(parent, child)
         for step in self.open_steps.containing(parent):
             step.forks[child] = step.range_of(parent)
             if parent in step.admitted:
@@ -78,7 +101,6 @@ class Lifecycle:
         if not state.is_admitted:
             return state
         successor = self._inherit_appends(state, state.successor(is_victim))
-        self.holders.counters.preemptions += 1
         self._end(state)
         return successor
 
@@ -94,23 +116,45 @@ class Lifecycle:
         while self.abandoned:
             self.close(self.abandoned.popleft())
 
+    def _truncate(self, state: SequenceState, length: int) -> None:
+        """If it was preempted inside a step, that step must not publish the dropped tokens either."""
+        for each in self.open_steps.with_predecessors(state):
+            if each is state or length < len(each.tokens):
+                for step in self.open_steps.steps:
+                    step.clip(each, length)
+                if self.states is not None:
+                    self.states.truncate(each, length)
+                each.truncate(length)
+
     def _undo(self, step: OpenStep) -> None:
         step.status = "aborted"
         for state, (column, sources) in step.copies.items():
             self._allocator.release(state.swap_column(column, sources).ids)
+        if self.states is not None and step.states is not None:
+            self.states.abort(step.states)
         for state, (start, _) in step.ranges():
             self._allocator.release(state.rewind(start))
+            if self.states is not None:
+                self.states.lose(state)  # The forward may have written any part of it.
             if state in step.admitted:
-                state.release()
+                self._release(state)
         for state, length in list(step.lengths_before_append().items()):
             if not state.is_closed:
-                self.truncate(state, length)
+                self._truncate(state, length)
 
     def _end(self, state: SequenceState) -> None:
         state.close()
         self.batches.forget_those_with(state)
         if not self.open_steps.defer(state, None):
+            self._release(state)
             state.retire()
+
+    def _release(self, state: SequenceState) -> None:
+        if self.indices is not None:
+            if self.states is not None:
+                self.states.release(state)
+            self.indices.take_back(state)
+        state.release()
 
     def _release_deferred(self) -> None:
         entries, self.open_steps.deferred = self.open_steps.deferred, []
@@ -118,6 +162,7 @@ class Lifecycle:
             if any(step.status == "open" for step in entry.steps):
                 self.open_steps.deferred.append(entry)
             elif entry.blocks is None:
+                self._release(entry.state)
                 entry.state.retire()
             else:
                 self._allocator.release(entry.blocks)

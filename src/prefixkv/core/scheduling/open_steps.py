@@ -10,6 +10,7 @@ from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.state import SequenceState
+from prefixkv.core.scheduling.working_states import StepStates
 from prefixkv.core.values.arrays import Ints, Positions
 from prefixkv.core.values.content import Content
 
@@ -29,12 +30,16 @@ class Claims:
     def add(self, holder: BlockHolder, column: int) -> None:
         self._unsorted.append((holder, column))
 
-    def find_claimant(self, content: Content, column: int, block_size: int) -> BlockHolder | None:
-        """Find a holder that is filling this column of `content`, and will publish it."""
+    def of(self, content: Content, column: int, block_size: int) -> Iterable[BlockHolder]:
+        """List those who have claimed this column of `content`. They may differ from it in earlier ones."""
         for holder, claimed in self._unsorted:
             self._by_key.setdefault(_claim_key(holder, claimed, block_size), []).append(holder)
         self._unsorted.clear()
-        for holder in self._by_key.get(_claim_key(content, column, block_size), ()):
+        return self._by_key.get(_claim_key(content, column, block_size), ())
+
+    def find_claimant(self, content: Content, column: int, block_size: int) -> BlockHolder | None:
+        """Find a holder that is filling this column of `content`, and will publish it."""
+        for holder in self.of(content, column, block_size):
             if holder.num_planned > column * block_size and holder.will_publish(content, (column + 1) * block_size):
                 return holder
         return None
@@ -54,7 +59,9 @@ class CopyOnWrite(NamedTuple):
 class OpenStep:
     """The manager's record of one step, in which `batch.states[i]` computes the positions [starts[i], ends[i])."""
 
-    __slots__ = ("_appended", "_lengths", "admitted", "batch", "claims", "copies", "ends", "forks", "starts", "status")
+    __slots__ = (
+        "_appended", "_lengths", "admitted", "batch", "claims", "copies", "ends", "forks", "starts", "states", "status",
+    )  # fmt: skip
 
     def __init__(self, batch: Batch, starts: Positions, ends: Positions) -> None:
         self.batch = batch
@@ -65,6 +72,7 @@ class OpenStep:
         self.copies: dict[SequenceState, CopyOnWrite] = {}
         self.forks: dict[SequenceState, Range] = {}  # Those made since it was planned, which share its outcome.
         self.claims: Claims | None = None
+        self.states: StepStates | None = None
         self._appended: tuple[Batch, Positions] | None = None
         self._lengths: dict[SequenceState, int] = {}
 

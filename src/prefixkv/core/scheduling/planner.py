@@ -15,12 +15,16 @@ from typing import Protocol
 from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.table import BlockTable
-from prefixkv.core.eviction.evictor import Evictor
+from prefixkv.core.eviction.evictor import Evictor, Need
 from prefixkv.core.scheduling.admission import AdmissionCost, admission_cost
 from prefixkv.core.scheduling.batch import Batch
+from prefixkv.core.scheduling.checkpointing import Checkpointing
+from prefixkv.core.scheduling.chunks import count_least_needed, count_still_needed, end_within_blocks
 from prefixkv.core.scheduling.holder import BlockHolder
+from prefixkv.core.scheduling.layout import StateWork
 from prefixkv.core.scheduling.lifecycle import Lifecycle
-from prefixkv.core.scheduling.open_steps import Claims, CopyOnWrite
+from prefixkv.core.scheduling.open_steps import Claims, CopyOnWrite, OpenStep
+from prefixkv.core.scheduling.placement import Placement
 from prefixkv.core.scheduling.preemption import Preemption, count_headroom
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.arrays import Ints, Positions
@@ -70,6 +74,10 @@ class Plan:
         self.admitted: dict[SequenceState, int] = {}
         self.copies: dict[SequenceState, CopyOnWrite] = {}
         self.claims = Claims()
+        self._indices = lifecycle.indices
+        self._unindexed: list[SequenceState] = []  # Those that run, and are promised an index.
+        self._num_awaited_indices = 0
+        self._checkpointing = lifecycle.states and Checkpointing(lifecycle.states, batch, self.claims)
 
     def walk(self, starts: Positions, ends: Positions, undecided: list[int], caps: list[int] | None, stop: int) -> None:
         """Decide on the list indices `undecided`. The rest decode one token while the budget lasts, up to `stop`."""
@@ -94,22 +102,26 @@ class Plan:
             if rows.writable_end[row] == start == len(state.tokens) - 1 and cap and self._available >= num_groups:
                 # It decodes into a new column. This is one sequence in every `block_size`, so it is kept short.
                 growth.append((state, num_groups))
+                if self._checkpointing:
+                    self._checkpointing.run(state, start, start + 1)
                 state.decode_into_new_column(start + size)
                 ends[at] = start + 1
                 self._available -= num_groups
                 self._budget -= 1
                 self.num_running += 1
             elif start < len(state.tokens):
-                if cap and state.is_admitted:
+                if not cap or (self._indices and not self._has_index_and_state(at, state)):
+                    pass
+                elif state.is_admitted:
                     self._continue(at, state, start, cap, state.unsplittable_ranges())
-                elif cap:
+                else:
                     self._admit(at, state, cap, state.unsplittable_ranges())
                 if state.is_admitted and not state.is_closed and rows.num_planned[row] < len(state.tokens):
-                    self._reserved += self._count_still_needed(state)
+                    self._reserved += count_still_needed(state)
 
     def allocate_blocks(self) -> list[tuple[int, int]]:
         """Allocate what the walk has promised. Returns the source and destination of each block to copy."""
-        total = self._tree.allocator.num_available - self._available - self._set_aside
+        total = self._count_promised()
         blocks, at = self._allocate(total) if total else array("i"), 0
         for state, count in self._growth:
             state.table.extend(blocks[at : at + count])
@@ -122,12 +134,22 @@ class Plan:
             at += self._groups.count
         return pairs
 
+    def assign_indices(self, step: OpenStep) -> StateWork | None:
+        """Hand out the indices that the walk has promised, and return the work on recurrent states in `step`."""
+        if self._checkpointing:
+            step.states = self._checkpointing.step
+            return self._checkpointing.states.finish_plan(step.states, self._unindexed, self._allocate_if_room)
+        if self._indices:
+            for state in self._unindexed:
+                self._indices.give(state)
+        return None
+
     # A sequence that holds nothing
 
     def _admit(self, at: int, state: SequenceState, cap: int, unsplittable: list[Range]) -> None:
         fetcher, is_first, headroom, size = self._fetcher, self._is_first(), 0, self._groups.block_size
         if state.is_victim:
-            if state.unknown_positions:  # They would now be in the middle of a step, where the host expects none.
+            if _awaits_ids(state):
                 self.waiting.append(at)
                 self._stop_admitting(at)
                 return
@@ -162,25 +184,35 @@ class Plan:
         """Give `state` its hit and the tokens after it, unless the budget has no room for any."""
         allocator, match, size = self._tree.allocator, cost.match, self._groups.block_size
         start, must_copy = match.num_tokens, match.num_tokens % size > 0
-        wanted_end = self._end_within_budget(state, start, cap, unsplittable)
-        end = self._end_within_blocks(start, wanted_end, must_copy, unsplittable, spare - cost.unheld_blocks)
+        placement = state.placement_after(match) if self._groups.needs_points else None
+        if self._checkpointing and placement:
+            self._checkpointing.want_branches(at, state, placement)
+        wanted_end = self._end_within_budget(state, placement, start, cap, unsplittable)
+        end = end_within_blocks(self._groups, (start, wanted_end), must_copy, unsplittable, spare - cost.unheld_blocks)
         if end == start:
             return False
         num_held = allocator.num_held
-        state.admit(match)
+        state.admit(match, placement)
+        if self._checkpointing:
+            self._checkpointing.states.start_from(self._checkpointing.step, state, match)
         self._available -= allocator.num_held - num_held
         self.starts[at] = start
         self._grant(at, state, start, end, must_copy)
-        if state.publishes and start // size < match.num_equal_columns < self._groups.count_columns(end):
+        if (
+            state.publishes
+            and not self._checkpointing
+            and start // size < match.num_equal_columns < self._groups.count_columns(end)
+        ):
             self.claims.add(state, match.num_equal_columns)
         return True
 
     def _find_claimant(self, state: SequenceState, column: int) -> BlockHolder | None:
         """Find a sequence, in this step or an open one, that computes this column, if `state` could hit it."""
         steps, size = self._lifecycle.open_steps.steps, self._groups.block_size
-        if (self.prefills or steps) and (column + 1) * size <= state.max_hit_length:
+        if (self.claims or steps) and (column + 1) * size <= state.max_hit_length:
+            find = self._checkpointing.find_claimant if self._checkpointing else Claims.find_claimant
             for claims in (self.claims, *(step.claims for step in steps)):
-                if claims and (claimant := claims.find_claimant(state, column, size)):
+                if claims and (claimant := find(claims, state, column, size)):
                     return claimant
         return None
 
@@ -202,8 +234,8 @@ class Plan:
         """Call `_make_room` for the first sequence, which alone may preempt while it holds nothing."""
         # A partial hit takes a column more than its sequence needs, and can be given up.
         slack = self._groups.count if cost.match.num_tokens % self._groups.block_size else 0
-        has_begun = bool(self.preempted)  # Nobody comes before it, so the victims so far are its own.
-        victims_from = at + 1 if has_begun or state.request.may_force_entry(len(state.tokens)) else len(self.starts)
+        has_begun = bool(self.preempted)
+        victims_from = at + 1 if self._may_force_entry(state) else len(self.starts)
         has_preempted = self._make_room(at, cost.peak_blocks - spare, victims_from, None, slack)
         if has_preempted and not has_begun:
             state.request.count_forced_entry(len(state.tokens))
@@ -214,17 +246,17 @@ class Plan:
     def _continue(self, at: int, state: SequenceState, start: int, cap: int, unsplittable: list[Range]) -> None:
         if self._skips_or_waits(at, state, start, cap, unsplittable):
             return
-        wanted_end = self._end_within_budget(state, start, cap, unsplittable)
-        while wanted_end > start:
+        chunk = start, self._end_within_budget(state, state.placement, start, cap, unsplittable)
+        while chunk[1] > start:
             tail = self._shared_tail(state, start)
             must_copy = tail is not None
-            if (end := self._end_within_blocks(start, wanted_end, must_copy, unsplittable, self._available)) > start:
+            if (end := end_within_blocks(self._groups, chunk, must_copy, unsplittable, self._available)) > start:
                 self._grant(at, state, start, end, must_copy)
                 return
             if not self._preempts:
                 self._starve(at)
                 return
-            num_lacking = self._count_least_needed(start, wanted_end, must_copy, unsplittable) - self._available
+            num_lacking = count_least_needed(self._groups, chunk, must_copy, unsplittable) - self._available
             # If only the copy does not fit, the first sequence is the last victim: it comes back without the block.
             is_quiet = not (self._lifecycle.open_steps.steps or self._tiers_hold_blocks())
             is_last_victim = must_copy and is_quiet and self._is_first()
@@ -251,7 +283,7 @@ class Plan:
     def _shared_tail(self, state: SequenceState, start: int) -> Ints | None:
         """Return the blocks of the column in which `start` lies, if they must be copied before they are written."""
         column, offset = divmod(start, self._groups.block_size)
-        if not offset:
+        if not offset or not self._groups.count:
             return None
         tail, may_write = state.table.columns(column, column + 1).ids, self._tree.allocator.may_write
         # The last to stay may write in place, but not over what the others would need back after an abort.
@@ -260,39 +292,19 @@ class Plan:
 
     # Tokens and blocks
 
-    def _end_within_budget(self, state: SequenceState, start: int, cap: int, unsplittable: list[Range]) -> int:
+    def _end_within_budget(
+        self, state: SequenceState, placement: Placement | None, start: int, cap: int, unsplittable: list[Range]
+    ) -> int:
         end = min(len(state.tokens), start + cap)
+        if self._checkpointing and end > start + 1:
+            stop = state.next_checkpoint_position(placement, start, self._count_promised())
+            if stop and not any(first < stop < last for first, last in unsplittable):
+                end = min(end, stop)
         for first, last in unsplittable:
             if first < end < last:
                 is_first_work = self._budget == self._full_budget
                 return first if first > start else last if is_first_work else start
         return end
-
-    def _end_within_blocks(self, start: int, end: int, must_copy: bool, unsplittable: list[Range], blocks: int) -> int:
-        """Return `end` if so many `blocks` reach it. Stopping short helps only where blocks come back as they pass."""
-        groups = self._groups
-        reach = (groups.count_columns(start) + blocks // groups.count - must_copy) * groups.block_size
-        if end <= reach:
-            return end
-        if not groups.local:
-            return start
-        return max(start, next((first for first, last in unsplittable if first < reach < last), reach))
-
-    def _count_least_needed(self, start: int, end: int, must_copy: bool, unsplittable: list[Range]) -> int:
-        """Count the fewest blocks with which `_end_within_blocks` gets past `start`."""
-        groups = self._groups
-        if groups.local:
-            end = next((last for first, last in unsplittable if first <= start < last), start + 1)
-        return groups.count_blocks(end) - groups.count_blocks(start) + must_copy * groups.count
-
-    def _count_still_needed(self, state: SequenceState) -> int:
-        groups, length = self._groups, len(state.tokens)
-        num_taken = groups.count_blocks(state.num_planned)
-        num_needed = groups.count_blocks(length) - num_taken
-        if not groups.local:
-            return num_needed
-        num_held = num_taken - groups.count_passed(state.released_position)
-        return min(num_needed, max(0, groups.peak_blocks(length, state.unsplittable_ranges()) - num_held))
 
     def _grant(self, at: int, state: SequenceState, start: int, end: int, must_copy: bool) -> None:
         groups = self._groups
@@ -310,10 +322,29 @@ class Plan:
         self.ends[at] = end
         state.plan_to(end, end_column * groups.block_size)
         self.prefills.append(at)
-        if state.publishes:
+        if self._indices and state.index is None:
+            self._unindexed.append(state)
+        if self._checkpointing:
+            self._checkpointing.run(state, start, end)
+        elif state.publishes:
             self.claims.add(state, column)
 
+    def _count_promised(self) -> int:
+        return self._tree.allocator.num_available - self._available - self._set_aside
+
     def _allocate(self, count: int) -> Ints:
+        self._evict_for(count, Need.TOKENS)
+        return self._tree.allocator.allocate(count)
+
+    def _allocate_if_room(self, count: int, need: Need) -> Ints | None:
+        if count <= self._available:
+            self._evict_for(count, need)
+            if count <= self._tree.allocator.num_free:
+                self._available -= count
+                return self._tree.allocator.allocate(count)
+        return None
+
+    def _evict_for(self, count: int, need: Need) -> None:
         if count > self._tree.allocator.num_free:
             batch, holders = self._batch, self._lifecycle.holders
             if self.preempted:
@@ -322,10 +353,37 @@ class Plan:
                 holders.queue.update({}, None)
             else:  # Eviction spares what those that wait would hit.
                 holders.queue.update(batch.list_indices, holders.rows.num_planned.obj[batch.row_numbers] == 0)
-            self._evictor.evict_until_free(count)
-        return self._tree.allocator.allocate(count)
+            self._evictor.evict_until_free(count, need)
 
-    # Too few blocks
+    # Too few blocks or indices
+
+    def _has_index_and_state(self, at: int, state: SequenceState) -> bool:
+        """Whether it has an index or can be promised one. As for blocks, it may wait, preempt or starve."""
+        lifecycle, states = self._lifecycle, self._batch.states
+        if lifecycle.states and state in lifecycle.states.lost:
+            self.waiting.append(at)
+            return False
+        while self._indices and state.index is None and len(self._indices.free) <= len(self._unindexed):
+            is_forced = not state.is_admitted and self._is_first()
+            may_preempt = state.is_admitted or (is_forced and self._may_force_entry(state) and not _awaits_ids(state))
+            self._stop_admitting(at)
+            holding = (self.starts[at + 1 :].nonzero()[0] + at + 1).tolist()
+            returning = [each for _, each, blocks in lifecycle.open_steps.deferred if blocks is None]
+            if self._preempts and sum([each.index is not None for each in returning]) > self._num_awaited_indices:
+                self._num_awaited_indices += 1
+                self.waiting.append(at)
+                return False
+            if not (self._preempts and may_preempt and any(states[each].index is not None for each in holding)):
+                (self.waiting if _awaits_ids(state) else self.starved).append(at)
+                return False
+            if is_forced and not self.preempted:
+                state.request.count_forced_entry(len(state.tokens))
+            self._preempt(holding[-1])
+        return True
+
+    def _may_force_entry(self, state: SequenceState) -> bool:
+        # Nobody comes before it, so any victims so far are its own.
+        return bool(self.preempted) or state.request.may_force_entry(len(state.tokens))
 
     def _make_room(self, at: int, num_lacking: int, victims_from: int, tail: Ints | None, slack: int = 0) -> bool:
         """Make a sequence that lacks blocks wait, preempt one victim for it, or starve it, in that order.
@@ -333,7 +391,7 @@ class Plan:
         Returns whether it should try again. `tail` is its last column, if it needs a copy of that. It could do with
         `slack` blocks fewer than it asks for.
         """
-        allocator, lifecycle, states = self._tree.allocator, self._lifecycle, self._batch.states
+        lifecycle, states = self._lifecycle, self._batch.states
         if self._preemption is None:
             self._preemption = Preemption(self._tree, lifecycle.open_steps, states, self.starts)
         in_transfers = [] if self._fetcher is None else self._fetcher.held()
@@ -347,12 +405,16 @@ class Plan:
         if victim is None:
             self._starve(at)
             return False
+        self._preempt(victim)
+        return victim > at
+
+    def _preempt(self, victim: int) -> None:
+        allocator = self._tree.allocator
         num_held = allocator.num_held
-        self.preempted[victim] = lifecycle.preempt(states[victim], is_victim=True)
+        self.preempted[victim] = self._lifecycle.preempt(self._batch.states[victim], is_victim=True)
         self._available += num_held - allocator.num_held
         self.starts[victim] = self.ends[victim] = 0
         self._stop = min(self._stop, victim)
-        return victim > at
 
     def _starve(self, at: int) -> None:
         # Blocks that transfers hold come back by themselves, so the host must not preempt for them.
@@ -372,3 +434,8 @@ class Plan:
 
     def _tiers_hold_blocks(self) -> bool:
         return self._fetcher is not None and self._fetcher.holds_blocks
+
+
+def _awaits_ids(state: SequenceState) -> bool:
+    """A victim's unknown tokens would now be in the middle of a step, where the host expects none."""
+    return not state.is_admitted and state.is_victim and bool(state.unknown_positions)

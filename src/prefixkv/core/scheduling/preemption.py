@@ -87,6 +87,7 @@ def _released_at_commit(open_steps: OpenSteps, groups: Groups) -> Iterator[Ints]
         yield state.table.blocks() if blocks is None else blocks
     for step in open_steps.steps:
         yield from (copy.sources.ids for copy in step.copies.values())
+        yield from step.states.held() if step.states else ()
     if groups.local:
         for state in dict.fromkeys(state for step in open_steps.steps for state, _ in step.ranges()):
             for passed in () if state.is_closed else groups.passed_between(state.released_position, state.num_planned):

@@ -14,6 +14,7 @@ _MAX_FORCED_ENTRIES, _PROGRESS_TOKENS = 4, 16
 class RequestInfo:
     prompt_length: int
     max_cached: int
+    resume_at: tuple[int, ...] = ()
     num_cached: int | None = None  # Set by the first commit.
     is_fork: bool = False
     was_preempted: bool = False

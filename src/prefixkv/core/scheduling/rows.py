@@ -18,10 +18,12 @@ class Rows:
     """The position up to which it can decode in blocks that are its own to write, or -1 if `plan` must find out."""
     next_update_position: Numbers
     """The value of `num_computed` from which a commit has something to publish or release."""
+    index: Numbers
+    """With `max_running`, its index. Otherwise, and in an unused row, -1."""
 
     def __init__(self) -> None:
         self.unused: list[int] = []
-        self._grow(np.zeros((6, 0), np.int64))
+        self._grow(np.zeros((7, 0), np.int64))
 
     def add(self) -> int:
         if not self.unused:
@@ -29,8 +31,8 @@ class Rows:
         return self.unused.pop()
 
     def _grow(self, old: Positions) -> None:
-        self._fields: Positions = np.concatenate([old, np.zeros((6, old.shape[1] or 64), np.int64)], axis=1)
+        self._fields: Positions = np.concatenate([old, np.full((7, old.shape[1] or 64), -1, np.int64)], axis=1)
         self.unused += reversed(range(old.shape[1], self._fields.shape[1]))
         views = [field.data for field in self._fields]
         self.length, self.last_token, self.num_planned, self.num_computed = views[:4]
-        self.writable_end, self.next_update_position = views[4:]
+        self.writable_end, self.next_update_position, self.index = views[4:]

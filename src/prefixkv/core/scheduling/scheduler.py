@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.cache.groups import Range
+from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.eviction.evictor import Evictor
 from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.scheduling.dense_tables import DenseTables
-from prefixkv.core.scheduling.layout import Layout, layout_class
+from prefixkv.core.scheduling.layout import Layout, layout_class, no_state_work
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.open_steps import OpenStep
 from prefixkv.core.scheduling.planner import Fetcher, Plan
@@ -37,7 +38,10 @@ class Scheduler:
         self._rows = holders.rows
         self._groups = groups = holders.tree.groups
         self._num_blocks = holders.tree.allocator.num_blocks
-        self._safe_length = self._num_blocks // groups.count * groups.block_size  # Up to here, any sequence fits.
+        # Up to this length, any sequence fits.
+        self._safe_length = self._num_blocks // groups.count * groups.block_size if groups.count else NEVER
+        self._states, self._has_indices = lifecycle.states, lifecycle.indices is not None
+        self._no_state_work = no_state_work(groups.checkpoint_blocks)
         self._tables = DenseTables(groups, holders.table_changes)
         self._layout_class, self._windows = layout_class(groups.kinds)
 
@@ -60,7 +64,7 @@ class Scheduler:
             undecided = sorted({*undecided, *is_capped.nonzero()[0].tolist()})
             ends[undecided] = starts[undecided]
             stop -= int(is_capped[::-1].argmin())
-        if not undecided and 0 < len(starts) <= budget:
+        if not undecided and 0 < len(starts) <= budget and not (self._states and self._states.due):
             step = self._open(batch, starts, ends)
             return step, self._decode_layout(step), None, None, None
 
@@ -78,7 +82,12 @@ class Scheduler:
             if not first.request.may_force_entry(len(first.tokens)) and not self._lifecycle.open_steps.steps:
                 first.request.num_forced_entries -= 1  # Holding it back lets nobody else run, so allow it once more.
                 return self.plan(batch, budget, caps, preempts)
-        return self._pack(batch, plan, lengths, copies)
+        outcome = self._pack(batch, plan, lengths, copies)
+        if self._states is not None:
+            self._lifecycle.send_back_lost()
+            if not self._groups.count:
+                self._evictor.drop_blockless_ends()
+        return outcome
 
     def _pack(self, batch: Batch, plan: Plan, lengths: Positions, copies: list[tuple[int, int]]) -> Outcome:
         starts, ends, prefills = plan.starts, plan.ends, plan.prefills
@@ -94,7 +103,10 @@ class Scheduler:
             return step, self._decode_layout(step), running, None, plan
         step = self._open(batch, starts, ends)
         step.admitted, step.copies, step.claims = plan.admitted, plan.copies, plan.claims
+        state_work = plan.assign_indices(step) if self._has_indices else None
         layout, ready = self._mixed_layout(step, prefills, lengths) if prefills else (self._decode_layout(step), None)
+        if state_work is not None:
+            layout.states = state_work
         if copies:
             layout.copies = np.array(copies, np.int64)
             self._lifecycle.holders.counters.copied_blocks += len(copies)
@@ -141,6 +153,10 @@ class Scheduler:
         else:
             tables = np.empty((groups.count, 0, 0), np.int32)
         size, seq_lens, copies = groups.block_size, ends.astype(np.int32), np.empty((0, 2), np.int64)
-        return self._layout_class(
+        layout = self._layout_class(
             size, self._windows, tokens, positions, bounds, seq_lens, logit_rows, copies, tables, groups.kinds
         )
+        if self._has_indices:
+            layout.seq_indices = self._rows.index.obj[step.batch.row_numbers].astype(np.int32)
+            layout.states = self._no_state_work
+        return layout

@@ -14,16 +14,20 @@ from dataclasses import replace
 from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.cache.matching import PrefixMatch
-from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.node import Node, Reason
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.scheduling.holder import BlockHolder, Holders
+from prefixkv.core.scheduling.placement import Placement
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import Content, spans_within
 
 
 class SequenceState(BlockHolder):
-    __slots__ = ("__weakref__", "drafts", "hit_length", "is_closed", "is_victim", "row", "rows", "unknown_positions")
+    __slots__ = (
+        "__weakref__", "drafts", "hit_length", "is_closed", "is_victim", "placement", "row", "rows",
+        "unknown_positions",
+    )  # fmt: skip
 
     def __init__(self, holders: Holders, content: Content, request: RequestInfo, publishes: bool) -> None:
         BlockHolder.__init__(self, holders, content, request, publishes)
@@ -32,6 +36,7 @@ class SequenceState(BlockHolder):
         self.hit_length = 0  # The tokens that it reused when it was admitted.
         self.drafts: list[Range] = []  # Each range starts at the token before its first draft.
         self.unknown_positions: list[int] = []
+        self.placement: Placement | None = None  # While it is admitted, if it leaves resume points.
         self.rows = rows = holders.rows
         self.row = row = rows.add()
         rows.length[row], rows.last_token[row] = len(self.tokens), self.tokens[-1]
@@ -51,6 +56,11 @@ class SequenceState(BlockHolder):
     def num_computed(self) -> int:
         num_computed: int = self.rows.num_computed[self.row]
         return num_computed
+
+    @property
+    def index(self) -> int | None:
+        index: int = self.rows.index[self.row]
+        return None if index < 0 else index
 
     @property
     def num_blocks(self) -> int:
@@ -76,7 +86,20 @@ class SequenceState(BlockHolder):
 
     # Planning
 
-    def admit(self, match: PrefixMatch) -> None:
+    def placement_after(self, match: PrefixMatch) -> Placement | None:
+        """Work out where it would leave resume points if it went on from `match`. This changes nothing."""
+        points = self.holders.points
+        return Placement(points, self, match) if points is not None and self.publishes else None
+
+    def next_checkpoint_position(self, placement: Placement | None, position: int, num_promised: int = 0) -> int | None:
+        """Find where a step from `position` should end. `num_promised` blocks are free, but will be taken."""
+        points = self.holders.points
+        if placement is None or points is None or not self.publishes or not self.table.groups.recurrent:
+            return None
+        column = placement.next_column(position, points.num_spare_blocks - num_promised)
+        return column and column * self.table.groups.block_size
+
+    def admit(self, match: PrefixMatch, placement: Placement | None) -> None:
         """Hold the blocks of `match` in place of any that it has, and go on from its end."""
         holders, length = self.holders, match.num_tokens
         if length:
@@ -89,8 +112,10 @@ class SequenceState(BlockHolder):
             if holders.queue.waiters:
                 holders.queue.discard(self)
         self.table.extend(match.table.ids)
-        self.last_node, self.released_position = last_node, length
+        self.last_node, self.released_position, self.placement = last_node, length, placement
         self._set_progress(length, length)
+        if placement is not None:
+            self.rows.next_update_position[self.row] = 0  # Its first commit keeps the points that it has reached.
 
     def plan_to(self, end: int, writable_end: int) -> None:
         """A step will compute its tokens up to position `end`, in blocks that reach to `writable_end`."""
@@ -99,6 +124,10 @@ class SequenceState(BlockHolder):
 
     def decode_into_new_column(self, writable_end: int) -> None:
         self.rows.writable_end[self.row] = writable_end
+
+    def leave_fast_path(self) -> None:
+        """Have the next plan decide on it, even if it only decodes."""
+        self.rows.writable_end[self.row] = -1
 
     # Ending a step
 
@@ -109,6 +138,8 @@ class SequenceState(BlockHolder):
             end = min(num_computed, self.unknown_positions[0]) if self.unknown_positions else num_computed
             if (end_column := end // groups.block_size) > node.end_column:
                 self._publish(node, end_column)
+            if self.placement is not None and self.placement.wanted and self.last_node is not None:
+                self.placement.keep_reached(self.last_node)
         if self.drafts:
             self.drafts = [draft for draft in self.drafts if draft[1] > num_computed]
         if groups.local and num_computed > self.released_position:
@@ -150,8 +181,10 @@ class SequenceState(BlockHolder):
         if self.is_admitted:
             if self.holders.tree.partial_hits and self.publishes and self.last_node is not None:
                 self._publish_partial_node(self.last_node)
+            if self.placement is not None and self.last_node is not None:
+                self.placement.end(self.last_node)
             self._release_all()
-            self.is_admitted, self.hit_length = False, 0
+            self.is_admitted, self.hit_length, self.placement = False, 0, None
             self.rows.num_planned[self.row] = self.rows.num_computed[self.row] = 0
             self.rows.writable_end[self.row] = -1
 
@@ -181,6 +214,8 @@ class SequenceState(BlockHolder):
         self.drafts = [(start, min(end, length)) for start, end in self.drafts if start + 1 < length]
         del self.tier_keys[length // self.table.groups.block_size :]
         self.request.prompt_length = min(self.request.prompt_length, length)
+        if self.placement is not None:
+            self.placement.truncate(length)
         self.spans = spans_within(self.spans, 0, length)
         if self.spans and (last := self.spans[-1]).end > length:
             # Its KV was computed for the longer span, so no other request can be said to have the same.
@@ -210,15 +245,20 @@ class SequenceState(BlockHolder):
             child.last_node = self.last_node and tree.lock(self.last_node, self.last_node.end_column)
             child._set_progress(self.num_planned, self.num_computed)
             child.shares_blocks = self.shares_blocks = True
-            self.rows.writable_end[self.row] = -1
+            child.placement = self.placement and self.placement.for_fork(child)
+            self.leave_fast_path()
         return child
 
     def successor(self, is_victim: bool) -> SequenceState:
         """Return the state in which its request goes on after a preemption: the same tokens, holding nothing."""
+        self.count_preemption()
+        return self._copy_tokens(self.request, is_victim)
+
+    def count_preemption(self) -> None:
+        self.holders.counters.preemptions += 1
         self.request.was_preempted = True
         # The cap is there to get logits for these tokens, and the host has had them.
         self.request.max_cached = max(self.request.max_cached, self.num_computed)
-        return self._copy_tokens(self.request, is_victim)
 
     def close(self) -> None:
         """Take no more calls. It keeps its blocks until `retire`."""
@@ -227,7 +267,7 @@ class SequenceState(BlockHolder):
             self.holders.queue.discard(self)
 
     def retire(self) -> None:
-        self.release()
+        """Give up its row. It must hold nothing."""
         self.rows.unused.append(self.row)
         del self.holders.all[self]
 
@@ -250,18 +290,12 @@ class SequenceState(BlockHolder):
         self.rows.next_update_position[self.row] = 0 if self.drafts else position
 
     def _lock_match(self, match: PrefixMatch) -> Node:
-        tree, num_equal = self.holders.tree, match.num_equal_columns
-        node, column = match.node or tree.root(self.scope), match.num_tokens // tree.groups.block_size
-        if tree.groups.local and num_equal and (num_equal < node.end_column or node.children):
-            # Requests branch off here. Even if the blocks to resume from are gone, keep them once they are computed.
-            branch = tree.lock(node, num_equal)
-            branch.is_resume_point = True
-            last = tree.lock(branch, column)
-            tree.unlock(branch, self)
-        else:
-            last = tree.lock(node, column)
+        tree, points = self.holders.tree, self.holders.points
+        last = tree.lock(match.node or tree.root(self.scope), column := match.num_tokens // tree.groups.block_size)
         if last.start_column:
             tree.compact(last, 0)
+        if points is not None and (point := match.point or next(last.points_until(column), None)):
+            points.use(point, Reason.EARLIER_TURN)
         return last
 
     def _publish_partial_node(self, node: Node) -> None:

@@ -93,7 +93,11 @@ class Content:
 
     def longest_possible_hit(self, unit: int) -> int:
         """Return the hit, in multiples of `unit` tokens, that a request would get if all of this were cached."""
-        length = (len(self.tokens) - 1) // unit * unit
+        return self.boundary_before(len(self.tokens) - 1, unit)
+
+    def boundary_before(self, position: int, unit: int) -> int:
+        """Return the last multiple of `unit`, from 0 up to `position`, that cuts no atomic span."""
+        length = max(0, position) // unit * unit
         for start, end in reversed(self.atomic_ranges()):
             if start < length < end:
                 length = start // unit * unit

@@ -1,0 +1,179 @@
+"""`Placement`: where one sequence leaves resume points.
+
+    system prompt | document ....................... question |16| reply ...............
+                  ^ BRANCH     ^       ^     ^  ^ GUESS       ^ PROMPT             ^ REPLY
+
+Local blocks stay in the tree as the sequence passes them, so a point is kept once its column is published. A recurrent
+state exists only where a step ends, so `plan` ends one at each point, and `working_states.py` saves it in the next.
+"""
+
+from __future__ import annotations
+
+from copy import copy
+from itertools import takewhile
+
+from prefixkv.core.cache.matching import PrefixMatch
+from prefixkv.core.cache.node import Node, Reason, ResumePoint
+from prefixkv.core.eviction.points import ResumePoints
+from prefixkv.core.scheduling.holder import BlockHolder
+from prefixkv.core.values.arrays import Ints
+
+_TEMPLATE_TOKENS = 16  # Chat templates drop or change up to so many at a prompt's end, in the next turn.
+_REPLY_TOKENS = 192  # Between a reply's checkpoints. Drafts can jump over a few boundaries, and still meet 256.
+_GUESS_GAP = 128  # The fewest tokens between two guesses.
+_TURN_ENDS = (Reason.PROMPT, Reason.REPLY)
+
+
+class Placement:
+    """It lasts from an admission to the release. Making one changes nothing."""
+
+    def __init__(self, points: ResumePoints, holder: BlockHolder, match: PrefixMatch) -> None:
+        self._points, self._holder = points, holder
+        self._groups = groups = points.tree.groups
+        size, length = groups.block_size, holder.prompt_length
+        self.wanted: dict[int, Reason] = {}  # By column, the points that it has yet to keep.
+        self._hit_column = match.num_tokens // size
+        self.last_published = self.last_saved = self._hit_column  # The columns of its latest checkpoints.
+        self._prompt_column = self._column_before(length - _TEMPLATE_TOKENS)
+        self._prompt_point: ResumePoint | None = None
+        self._reply_point: ResumePoint | None = None
+        self._earlier = _turn_ends_before(match)
+        self._turn = self._earlier[0].turn + 1 if self._earlier else 0
+        self._left_behind: Node | None = None  # What the last turn went on to, and this one does not repeat.
+
+        if groups.recurrent:
+            self.want(max(self._prompt_column, self._hit_column), Reason.PROMPT)
+        else:  # A few more blocks let a request resume anywhere up to the prompt's end.
+            is_partial = points.tree.partial_hits
+            self.want(groups.count_columns(length) if is_partial else self._column_before(length), Reason.PROMPT)
+        self._want_branch(match)
+        for position in holder.request.resume_at:
+            self.want(self._column_before(min(position, length)), Reason.BRANCH)
+        for column in points.leases.ends_within(holder, match):
+            if self._hit_column < column <= self._prompt_column:
+                self.want(self._column_before(column * size), Reason.BRANCH)
+        if groups.recurrent and not self._earlier:
+            self._want_guesses(max(self._hit_column, match.num_equal_columns) * size)
+
+    def want(self, column: int, reason: Reason) -> None:
+        if column:
+            self.wanted[column] = max(reason, self.wanted.get(column, reason))
+
+    def for_fork(self, child: BlockHolder) -> Placement:
+        placement = copy(self)
+        placement._holder, placement.wanted = child, dict(self.wanted)
+        return placement
+
+    def truncate(self, length: int) -> None:
+        num_columns = self._groups.count_columns(length)
+        self.wanted = {column: reason for column, reason in self.wanted.items() if column <= num_columns}
+        self._prompt_column = min(self._prompt_column, num_columns)
+
+    def next_column(self, position: int, num_spare_blocks: int) -> int | None:
+        """Find the first column after `position` at which to end a step, for a checkpoint."""
+        groups, length = self._groups, len(self._holder.tokens)
+        # A guess must leave room for the rest of the prompt and its checkpoint, or they would evict it.
+        num_needed = groups.count_blocks(length) - groups.count_blocks(position) + 2 * groups.checkpoint_blocks
+        least = Reason.GUESS if num_spare_blocks >= num_needed else Reason.EARLIER_TURN
+        columns = [column for column, reason in self.wanted.items() if reason >= least]
+        if length > self._holder.prompt_length:
+            last_saved = position // groups.block_size if self.reason_at(position) is not None else self.last_saved
+            columns.append(max(last_saved + self._reply_columns, self._column_before(length - _TEMPLATE_TOKENS)))
+        return min((column for column in columns if position < column * groups.block_size <= length), default=None)
+
+    def reason_at(self, position: int) -> Reason | None:
+        """Say why a state at `position` should be saved, if it should."""
+        column, offset = divmod(position, self._groups.block_size)
+        if offset or column <= self.last_saved or not self._holder.publishes:
+            return None
+        is_due = position > self._holder.prompt_length and column >= self.last_saved + self._reply_columns
+        return self.wanted.get(column, Reason.REPLY if is_due else None)
+
+    def keep(self, last: Node, column: int, reason: Reason, checkpoint: Ints | None = None) -> None:
+        """Keep a point at `column` of the path to `last`, and demote those that it stands in for."""
+        points = self._points
+        point = points.keep(self._holder, last, column, reason, checkpoint)
+        self.last_published = max(self.last_published, column)
+        if reason in _TURN_ENDS:
+            point.turn = self._turn
+        if reason == Reason.REPLY:
+            if self._reply_point is not None and self._reply_point is not point:
+                points.demote(self._reply_point, Reason.GUESS)
+            self._reply_point = point
+        elif column >= self._prompt_column and reason >= Reason.PROMPT:
+            if not self._groups.recurrent:
+                point.first_column = min(point.first_column, self._prompt_column)
+            self._prompt_point = point
+            self._demote_earlier_turn()
+            points.use(point)
+
+    def keep_reached(self, last: Node) -> None:
+        """Keep the wanted points on the path to `last` that need no checkpoint to be saved."""
+        end = self._hit_column if self._groups.recurrent else last.end_column
+        for column in sorted([column for column in self.wanted if column <= min(end, last.end_column)]):
+            reason, point = self.wanted.pop(column), last.point_at(column)
+            if self._groups.recurrent:
+                is_usable = point is not None and point.checkpoint is not None
+            else:  # The blocks before its hit are not its own, and can be gone.
+                is_usable = column >= self._hit_column or last.path_table().has_blocks_for(
+                    column * self._groups.block_size
+                )
+            if is_usable:
+                self.keep(last, column, reason)
+
+    def end(self, last: Node) -> None:
+        """Its sequence is about to release the path to `last`."""
+        points, end_column = self._points, last.end_column
+        if not self._groups.recurrent and end_column > self._hit_column:
+            self.keep_reached(last)
+            is_in_prompt = self._prompt_point is None and end_column >= self._prompt_column
+            self.keep(last, end_column, Reason.PROMPT if is_in_prompt else Reason.REPLY)
+        own = [point for point in (self._prompt_point, self._reply_point) if point and point.node]
+        if own:
+            points.count_request(own[0], max(0, end_column - self._hit_column))
+        for point in own:
+            points.use(point)
+
+    @property
+    def _reply_columns(self) -> int:
+        return max(1, _REPLY_TOKENS // self._groups.block_size)
+
+    def _column_before(self, position: int) -> int:
+        return self._holder.boundary_before(position, self._groups.block_size) // self._groups.block_size
+
+    def _want_branch(self, match: PrefixMatch) -> None:
+        """Where it leaves what is cached, others may too. But a chat does so at every turn, and never comes back."""
+        node, column, size = match.node, match.num_equal_columns, self._groups.block_size
+        if node is None or (column == node.end_column and not node.children):
+            return
+        is_first_to_branch = column < node.end_column or len(node.children) == 1
+        if not (self._earlier and is_first_to_branch):
+            self.want(self._column_before(column * size), Reason.BRANCH)
+            return
+        self._left_behind = node if column < node.end_column else next(iter(node.children.values()))
+        if self._turn == 1:  # It may yet be a second short question on a document.
+            self.want(self._column_before(column * size), Reason.EARLIER_TURN)
+
+    def _want_guesses(self, start: int) -> None:
+        """Space guesses by doubling from both ends, since prompts share a preamble, or all but a question."""
+        end = self._prompt_column * self._groups.block_size
+        half = (end - start) // 2
+        steps = list(takewhile(lambda step: step + _GUESS_GAP <= half, (_GUESS_GAP << n for n in range(half))))
+        for position in (*(start + step for step in steps[2::2]), *(end - step for step in steps), start + half):
+            if half >= _GUESS_GAP and (column := self._column_before(position)) > self._hit_column:
+                self.want(column, Reason.GUESS)
+
+    def _demote_earlier_turn(self) -> None:
+        superseded = [point for point in self._earlier if point.column <= self._prompt_column]
+        superseded = [point for point in superseded if point is not self._prompt_point]
+        if superseded and self._left_behind is not None and not self._left_behind.children:
+            superseded += [point for point in self._left_behind.points if point.reason == Reason.REPLY]
+        for point in reversed(superseded):
+            self._points.demote(point, Reason.EARLIER_TURN)
+        self._earlier, self._left_behind = [], None
+
+
+def _turn_ends_before(match: PrefixMatch) -> list[ResumePoint]:
+    """List the points of the last turn, the last first, if the request of `match` is the next of a conversation."""
+    points = match.node.points_until(match.num_equal_columns) if match.node else ()
+    return list(takewhile(lambda p: p.reason in _TURN_ENDS, (p for p in points if p.reason != Reason.GUESS)))
