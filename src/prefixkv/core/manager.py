@@ -99,8 +99,9 @@ class BlockManager:
         check_type("prefix_cache", prefix_cache, bool)
         if not callable(clock):
             raise InvalidTypeError(f"clock must be a function that returns seconds, not {describe(clock)}")
-        policy = choose_policy(eviction)
-        policy.start(num_blocks // (len(kinds) or 1) * block_size, block_size)
+        blocks_per_column = len(kinds) or 1
+        policy = choose_policy(eviction, recurrent.blocks * block_size // blocks_per_column if recurrent else 0)
+        policy.start(num_blocks // blocks_per_column * block_size, block_size)
         self._tree = RadixTree(Groups(block_size, kinds, recurrent), num_blocks, policy, partial_hits and not recurrent)
         self._parts = Parts(model, self._tree, prefix_cache, clock, max_running)
         self._lifecycle = self._parts.lifecycle

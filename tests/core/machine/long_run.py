@@ -11,9 +11,14 @@ from unittest.mock import patch
 from tests.core.machine.world import ACTIONS, World
 
 
+@contextmanager
 def short_distances():
     """Bring resume points close enough together for prompts of a few blocks."""
-    return patch.multiple("prefixkv.core.scheduling.placement", _TEMPLATE_TOKENS=2, _REPLY_TOKENS=4, _GUESS_GAP=2)
+    with (
+        patch.multiple("prefixkv.core.scheduling.placement", _REPLY_TOKENS=4, _GUESS_GAP=2),
+        patch.multiple("prefixkv.core.eviction.margin", TEMPLATE_TOKENS=2, _NUM_TURNS=4, _REVIEW_EVERY=2),
+    ):
+        yield
 
 
 @contextmanager

@@ -30,14 +30,15 @@ class ResumePoint:
     It lies at the start of `column`. Without recurrent state, it can also cover the starts from `first_column` on.
     """
 
-    __slots__ = ("checkpoint", "column", "first_column", "node", "rank", "reason", "turn", "used_at")
+    __slots__ = ("checkpoint", "column", "first_column", "node", "prompt_length", "rank", "reason", "turn", "used_at")
 
     def __init__(self, node: Node, column: int) -> None:
         self.node: Node | None = node  # It has the column before. `None` once the point is gone.
         self.column = self.first_column = column
         self.checkpoint: Ints | None = None  # Published blocks, like those of a node.
         self.reason = Reason.GUESS
-        self.turn = 0  # How many turns of its conversation came before.
+        self.prompt_length = 0  # Of the request at whose turn's end it is, if any,
+        self.turn = 0  # and how many turns of its conversation came before that.
         self.used_at = 0
         self.rank: object = None  # Its entry in the order of eviction.
 

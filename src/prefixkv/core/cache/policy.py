@@ -55,6 +55,10 @@ class ServedRequest(Protocol):
     def num_cached(self) -> int:
         """The prompt tokens that it reused."""
 
+    @property
+    def num_matched(self) -> int:
+        """The prompt tokens whose KV was cached. They exceed `num_cached` where a resume point was missing."""
+
     def hashes(self, ends: Sequence[int], start: int = 0, parent: int | None = None) -> list[int]:
         """A 64-bit hash at each of the rising positions `ends`, as far as its tokens are known.
 

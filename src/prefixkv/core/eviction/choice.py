@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from prefixkv._checks import check_type
@@ -13,16 +14,17 @@ from prefixkv.errors import InvalidValueError
 
 _log = logging.getLogger("prefixkv")
 
-POLICIES: dict[str, type[EvictionPolicy]] = {"lru": LRU, "adaptive": Adaptive}
+POLICIES: dict[str, Callable[[int], EvictionPolicy]] = {"lru": lambda _: LRU(), "adaptive": Adaptive}
+"""Each is made from the size of a checkpoint, in tokens of KV."""
 
 
-def choose_policy(eviction: str | EvictionPolicy) -> EvictionPolicy:
+def choose_policy(eviction: str | EvictionPolicy, checkpoint_tokens: int) -> EvictionPolicy:
     check_type("eviction", eviction, str, EvictionPolicy)
     if isinstance(eviction, EvictionPolicy):
         return _Guarded(eviction)
     if eviction not in POLICIES:
         raise InvalidValueError(f"eviction must be one of {list(POLICIES)} or an EvictionPolicy, not {eviction!r}")
-    return POLICIES[eviction]()
+    return POLICIES[eviction](checkpoint_tokens)
 
 
 class _Guarded(EvictionPolicy):

@@ -17,12 +17,13 @@ from prefixkv.core.cache.listener import CacheListener
 from prefixkv.core.cache.node import Node, Reason, ResumePoint
 from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.eviction.leases import Leases
+from prefixkv.core.eviction.margin import Margin
 from prefixkv.core.eviction.passed import PassedBlocks
 from prefixkv.core.eviction.queue import WaitQueue
 from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import Content
 
-_EARLIER_TURNS_SHARE, _MIN_EARLIER_TURNS = 1 / 32, 2
+_EARLIER_TURNS_SHARE, _MIN_EARLIER_TURNS = 1 / 256, 4
 _MIN_LIFETIME, _MAX_LIFETIME = 1 / 8, 8  # In turnovers.
 _MEMORY = 2  # The turnovers over which the typical point is averaged.
 
@@ -33,6 +34,7 @@ class ResumePoints(CacheListener):
     def __init__(self, tree: RadixTree, leases: Leases, queue: WaitQueue) -> None:
         self.tree, self.leases, self._queue = tree, leases, queue
         self.passed = PassedBlocks(tree, queue)
+        self.margin = Margin(tree.groups.block_size)
         self._guesses: OrderedDict[ResumePoint, None] = OrderedDict()  # The oldest first.
         self._earlier_turns: OrderedDict[ResumePoint, int] = OrderedDict()  # The same, with the blocks of each.
         self._earlier_turn_blocks = 0

@@ -206,6 +206,10 @@ class BlockHolder(Content):
     def num_cached(self) -> int:
         return self.request.num_cached or 0
 
+    @property
+    def num_matched(self) -> int:
+        return max(self.num_cached, self.request.num_matched)
+
     def hashes(self, ends: Sequence[int], start: int = 0, parent: int | None = None) -> list[int]:
         seed = root_hash("", self.scope) if parent is None else parent
         pieces = pairwise([start, *ends[: bisect_right(ends, self.num_known)]])

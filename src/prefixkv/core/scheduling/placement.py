@@ -10,15 +10,15 @@ state exists only where a step ends, so `plan` ends one at each point, and `work
 from __future__ import annotations
 
 from copy import copy
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Node, Reason, ResumePoint
+from prefixkv.core.eviction import margin
 from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.values.arrays import Ints
 
-_TEMPLATE_TOKENS = 16  # Chat templates drop or change up to so many at a prompt's end, in the next turn.
 _REPLY_TOKENS = 192  # Between a reply's checkpoints. Drafts can jump over a few boundaries, and still meet 256.
 _GUESS_GAP = 128  # The fewest tokens between two guesses.
 _TURN_ENDS = (Reason.PROMPT, Reason.REPLY)
@@ -34,15 +34,19 @@ class Placement:
         self.wanted: dict[int, Reason] = {}  # By column, the points that it has yet to keep.
         self._hit_column = match.num_tokens // size
         self.last_published = self.last_saved = self._hit_column  # The columns of its latest checkpoints.
-        self._prompt_column = self._column_before(length - _TEMPLATE_TOKENS)
-        self._prompt_point: ResumePoint | None = None
+        self._prompt_column = self._column_before(length - points.margin.tokens)
+        self._prompt_points: list[ResumePoint] = []
         self._reply_point: ResumePoint | None = None
+        self._branch_point: ResumePoint | None = None
         self._earlier = _turn_ends_before(match)
         self._turn = self._earlier[0].turn + 1 if self._earlier else 0
-        self._left_behind: Node | None = None  # What the last turn went on to, and this one does not repeat.
+        self._left_behind: list[ResumePoint] = []  # The last turn's points in what this one does not repeat.
+        self._rewrite: tuple[int, int] | None = None  # Of the last turn's prompt, the tokens that it lacks and has.
 
         if groups.recurrent:
             self.want(max(self._prompt_column, self._hit_column), Reason.PROMPT)
+            if (late := self._column_before(length - margin.TEMPLATE_TOKENS)) > self._hit_column:
+                self.want(late, Reason.EARLIER_TURN if points.margin.is_mostly_wide else Reason.PROMPT)
         else:  # A few more blocks let a request resume anywhere up to the prompt's end.
             is_partial = points.tree.partial_hits
             self.want(groups.count_columns(length) if is_partial else self._column_before(length), Reason.PROMPT)
@@ -62,6 +66,7 @@ class Placement:
     def for_fork(self, child: BlockHolder) -> Placement:
         placement = copy(self)
         placement._holder, placement.wanted = child, dict(self.wanted)
+        placement._prompt_points, placement._rewrite = self._prompt_points[:], None
         return placement
 
     def truncate(self, length: int) -> None:
@@ -78,7 +83,7 @@ class Placement:
         columns = [column for column, reason in self.wanted.items() if reason >= least]
         if length > self._holder.prompt_length:
             last_saved = position // groups.block_size if self.reason_at(position) is not None else self.last_saved
-            columns.append(max(last_saved + self._reply_columns, self._column_before(length - _TEMPLATE_TOKENS)))
+            columns.append(max(last_saved + self._reply_columns, self._column_before(length - margin.TEMPLATE_TOKENS)))
         return min((column for column in columns if position < column * groups.block_size <= length), default=None)
 
     def reason_at(self, position: int) -> Reason | None:
@@ -94,16 +99,18 @@ class Placement:
         points = self._points
         point = points.keep(self._holder, last, column, reason, checkpoint)
         self.last_published = max(self.last_published, column)
-        if reason in _TURN_ENDS:
-            point.turn = self._turn
-        if reason == Reason.REPLY:
+        if column >= self._prompt_column:
+            point.prompt_length, point.turn = self._holder.prompt_length, self._turn
+        if reason == Reason.EARLIER_TURN:
+            self._branch_point = point
+        elif reason == Reason.REPLY:
             if self._reply_point is not None and self._reply_point is not point:
                 points.demote(self._reply_point, Reason.GUESS)
             self._reply_point = point
         elif column >= self._prompt_column and reason >= Reason.PROMPT:
             if not self._groups.recurrent:
                 point.first_column = min(point.first_column, self._prompt_column)
-            self._prompt_point = point
+            self._prompt_points.append(point)
             self._demote_earlier_turn()
             points.use(point)
 
@@ -126,9 +133,9 @@ class Placement:
         points, end_column = self._points, last.end_column
         if not self._groups.recurrent and end_column > self._hit_column:
             self.keep_reached(last)
-            is_in_prompt = self._prompt_point is None and end_column >= self._prompt_column
+            is_in_prompt = not self._prompt_points and end_column >= self._prompt_column
             self.keep(last, end_column, Reason.PROMPT if is_in_prompt else Reason.REPLY)
-        own = [point for point in (self._prompt_point, self._reply_point) if point and point.node]
+        own = [point for point in (*self._prompt_points, self._reply_point) if point and point.node]
         if own:
             points.count_request(own[0], max(0, end_column - self._hit_column))
         for point in own:
@@ -144,15 +151,21 @@ class Placement:
     def _want_branch(self, match: PrefixMatch) -> None:
         """Where it leaves what is cached, others may too. But a chat does so at every turn, and never comes back."""
         node, column, size = match.node, match.num_equal_columns, self._groups.block_size
-        if node is None or (column == node.end_column and not node.children):
+        if node is None or not column:
             return
-        is_first_to_branch = column < node.end_column or len(node.children) == 1
-        if not (self._earlier and is_first_to_branch):
+        others = [node] if column < node.end_column else list(islice(node.children.values(), 2))
+        beyond = [p for p in others[0].points if p.first_column > column] if len(others) == 1 else []
+        if last_turn := next((p for p in (*self._earlier, *beyond) if p.prompt_length), None):
+            num_rewritten = max(0, last_turn.prompt_length - (column + 1) * size + 1)
+            is_seen = len(others) == 1 or num_rewritten <= margin.TEMPLATE_TOKENS
+            if is_seen and num_rewritten <= min(margin.MAX_TOKENS, column * size // 4):
+                self._rewrite = num_rewritten, column * size
+        if self._earlier and len(others) == 1:
+            self._left_behind = [] if others[0].children else beyond
+            if self._turn == 1:  # It may yet be a second short question on a document.
+                self.want(self._column_before(column * size), Reason.EARLIER_TURN)
+        elif others:
             self.want(self._column_before(column * size), Reason.BRANCH)
-            return
-        self._left_behind = node if column < node.end_column else next(iter(node.children.values()))
-        if self._turn == 1:  # It may yet be a second short question on a document.
-            self.want(self._column_before(column * size), Reason.EARLIER_TURN)
 
     def _want_guesses(self, start: int) -> None:
         """Space guesses by doubling from both ends, since prompts share a preamble, or all but a question."""
@@ -164,13 +177,14 @@ class Placement:
                 self.want(column, Reason.GUESS)
 
     def _demote_earlier_turn(self) -> None:
-        superseded = [point for point in self._earlier if point.column <= self._prompt_column]
-        superseded = [point for point in superseded if point is not self._prompt_point]
-        if superseded and self._left_behind is not None and not self._left_behind.children:
-            superseded += [point for point in self._left_behind.points if point.reason == Reason.REPLY]
-        for point in reversed(superseded):
+        superseded = [p for p in self._earlier if p.column <= self._prompt_column and p not in self._prompt_points]
+        for point in (*self._left_behind, *reversed(superseded)) if superseded else ():
             self._points.demote(point, Reason.EARLIER_TURN)
-        self._earlier, self._left_behind = [], None
+        if self._branch_point is not None:
+            self._points.use(self._branch_point)  # It is the likeliest of them to be hit.
+        if self._rewrite is not None:
+            self._points.margin.observe(*self._rewrite)
+        self._earlier, self._left_behind, self._rewrite = [], [], None
 
 
 def _turn_ends_before(match: PrefixMatch) -> list[ResumePoint]:

@@ -16,6 +16,7 @@ class RequestInfo:
     max_cached: int
     resume_at: tuple[int, ...] = ()
     num_cached: int | None = None  # Set by the first commit.
+    num_matched: int = 0
     is_fork: bool = False
     was_preempted: bool = False
     num_forced_entries: int = 0

@@ -115,6 +115,8 @@ class SequenceState(BlockHolder):
         self.last_node, self.released_position, self.placement = last_node, length, placement
         self._set_progress(length, length)
         if placement is not None:
+            if self.request.num_cached is None:
+                self.request.num_matched = match.num_equal_columns * self.table.groups.block_size
             self.rows.next_update_position[self.row] = 0  # Its first commit keeps the points that it has reached.
 
     def plan_to(self, end: int, writable_end: int) -> None:

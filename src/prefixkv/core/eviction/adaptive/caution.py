@@ -13,8 +13,8 @@ _HIGHEST = 6
 
 
 class Caution:
-    def __init__(self, block_size: int) -> None:
-        self._block_size = block_size
+    def __init__(self, tolerance: int) -> None:
+        self._tolerance = tolerance  # A block, or a checkpoint: under LRU too, a point that saves less goes early.
         self._behind = self._variance = 0.0  # Of the tokens that LRU would have hit more.
         self._level = 0.0
 
@@ -24,8 +24,8 @@ class Caution:
         return round(self._level)
 
     def compare(self, hit: int, lru_hit: int) -> None:
-        # A difference within a block, or between two marks, is only rounding.
-        if lru_hit > hit + self._block_size or (lru_hit < hit and lru_hit < MARKS[bisect_right(MARKS, hit) - 1]):
+        # A difference within the tolerance, or between two marks, is only rounding.
+        if lru_hit > hit + self._tolerance or (lru_hit < hit and lru_hit < MARKS[bisect_right(MARKS, hit) - 1]):
             self._behind += lru_hit - hit
             self._variance += (lru_hit - hit) ** 2
 

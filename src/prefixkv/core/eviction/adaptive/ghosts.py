@@ -53,9 +53,10 @@ class Ghost:
 
 
 class Ghosts:
-    def __init__(self, capacity: int, hazards: Hazards) -> None:
+    def __init__(self, capacity: int, hazards: Hazards, checkpoint_tokens: int) -> None:
         self._capacity = capacity
         self._hazards = hazards
+        self._checkpoint_tokens = checkpoint_tokens  # The shadow cache keeps one with each ghost.
         self._by_hash: dict[int, Ghost] = {}
         # Least recently used first, each with its tokens. `_recent` is thus a shadow LRU cache.
         self._recent: OrderedDict[Ghost, int] = OrderedDict()
@@ -124,6 +125,7 @@ class Ghosts:
         start, tokens = ghost.start, MARKS[ghost.end] - MARKS[at]
         if ghost.wait is not None:
             self._hazards.hit_part(ghost.wait, now, 1 - tokens / (MARKS[ghost.end] - MARKS[start]))
+        tokens += self._checkpoint_tokens
         front = ghost.hashes[: at - start]
         ghost.hashes, ghost.start = ghost.hashes[at - start :], at
         self._by_hash[ghost.hashes[0]] = ghost
@@ -163,7 +165,7 @@ class Ghosts:
         else:
             self._older_tokens -= self._older.pop(ghost)
         ghost.is_recent = True
-        self._recent[ghost] = tokens = MARKS[ghost.end] - MARKS[ghost.start]
+        self._recent[ghost] = tokens = MARKS[ghost.end] - MARKS[ghost.start] + self._checkpoint_tokens
         self._recent_tokens += tokens
 
     def age(self, now: int) -> None:

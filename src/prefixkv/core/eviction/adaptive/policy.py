@@ -34,11 +34,14 @@ class _Visit:
 class Adaptive(EvictionPolicy):
     """A run's note is its category, and the ghost at whose end it lies, if any. The clock counts requests."""
 
+    def __init__(self, checkpoint_tokens: int = 0) -> None:
+        self._checkpoint_tokens = checkpoint_tokens
+
     def start(self, capacity: int, block_size: int) -> None:
         self._hazards = Hazards(PARTITIONS)
-        self._ghosts = Ghosts(capacity, self._hazards)
+        self._ghosts = Ghosts(capacity, self._hazards, self._checkpoint_tokens)
         self._ranking = Ranking(self._hazards.fit(0))
-        self._caution = Caution(block_size)
+        self._caution = Caution(max(block_size, self._checkpoint_tokens))
         self._now = 0
         self._next_fit = _FIT_EVERY
         self._last_used = 1  # The latest that a run had.
@@ -51,7 +54,7 @@ class Adaptive(EvictionPolicy):
         request.note = _Visit(path, len(hashes), path[-1].uses if path else 0)
         if left is not None:
             self._ranking.change_category(left, LEFT_BEHIND)
-        self._caution.compare(request.num_cached, lru_hit)
+        self._caution.compare(request.num_matched, lru_hit)
         self._ghosts.age(now)
         if now >= self._next_fit:
             self._fit()
