@@ -1,4 +1,4 @@
-"""Token hit rates of LRU and the adaptive policy: on traces, on made-up traffic, and with overlapping requests.
+"""Token hit rates of LRU and the adaptive policy: on traces and made-up traffic, with plain and hybrid models.
 
     python -m benchmarks.eviction conversation_trace.jsonl synthetic_trace.jsonl
 
@@ -11,12 +11,14 @@ from itertools import count
 
 import numpy as np
 
+from prefixkv import Recurrent
 from prefixkv.replay import Trace, read_trace, replay
 from prefixkv.replay._bounds import Reuse
 from prefixkv.replay._sizes import format_tokens
 from prefixkv.replay._trace import Request
 
 CAPACITIES = [500_000 << power for power in range(6)]
+HYBRID = {"block_size": 64, "recurrent": Recurrent(blocks=32)}  # A checkpoint costs 2,048 tokens of KV.
 
 
 class Maker:
@@ -111,6 +113,7 @@ def agents(tasks=300, seed=0):
 
 def table(trace, capacities, bounds=True, **options):
     title = trace.name + (", overlapping and decoding" if options.get("concurrent") else "")
+    title += ", with recurrent state" if options.get("recurrent") else ""
     size = options.get("block_size", trace._default_block_size)
     print(f"\n{title}: {len(trace):,} requests, blocks of {size}")
     print(f"  {'capacity':10}" + "".join(f"{format_tokens(capacity):>8}" for capacity in capacities))
@@ -143,7 +146,9 @@ def main():
         table(trace, small[1:], bounds=False)
     table(agents(), small[1:])
     table(agents(), small[2:], bounds=False, concurrent=True)
+    table(agents(), small[2:], bounds=False, concurrent=True, **HYBRID)
     for trace in traces:
+        table(trace, CAPACITIES[1:], bounds=False, **HYBRID)
         table(trace, CAPACITIES[1:4], bounds=False, concurrent=True)
         table(trace, CAPACITIES[1:3], bounds=False, block_size=16)
 

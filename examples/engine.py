@@ -97,11 +97,14 @@ class Engine:
     def step(self):
         with self.manager.plan(self.jobs, max_tokens=self.max_tokens, preempt=True) as step:
             if step.sequences:
-                batch = self.pool.prepare(step.layout)
-                tokens = self.model(batch.token_ids, batch.positions, batch.attend, step.logit_rows).argmax(-1).tolist()
+                tokens = self.run_model(step).argmax(-1).tolist()
                 step.append(tokens)
                 for sequence, token in zip(step.ready, tokens):
                     self.emit(sequence, token)
+
+    def run_model(self, step):
+        batch = self.pool.prepare(step.layout)
+        return self.model(batch.token_ids, batch.positions, batch.attend, step.logit_rows)
 
     def emit(self, sequence, token):
         self.jobs[sequence].output.append(token)

@@ -10,6 +10,7 @@ from itertools import repeat
 from numbers import Real
 
 from prefixkv._checks import MAX_INT32, check_int, check_type
+from prefixkv.core.cache.kinds import Recurrent
 from prefixkv.core.cache.policy import EvictionPolicy
 from prefixkv.core.manager import MAX_BLOCK_SIZE, MAX_BLOCKS, BlockManager
 from prefixkv.core.sequence import Sequence
@@ -46,6 +47,7 @@ def replay(
     *,
     eviction: str | EvictionPolicy = "lru",
     block_size: int | None = None,
+    recurrent: Recurrent | None = None,
     concurrent: bool = False,
     step_ms: float = STEP_MS,
     progress: Callable[[int], object] | None = None,
@@ -54,7 +56,8 @@ def replay(
 
     Requests run one at a time in file order, and only their prompts are cached. With `concurrent`, they arrive at
     their timestamps and decode a token every `step_ms` milliseconds. `block_size` defaults to the trace's own, or
-    16 for token ids. `progress` is called now and then with the number of requests started.
+    16 for token ids. With `recurrent`, the model has recurrent layers beside its full attention, and their checkpoints
+    share the pool. `progress` is called now and then with the number of requests started.
 
     Raises `InvalidValueError` for a capacity under one block, or a concurrent replay with no timestamps.
     """
@@ -62,7 +65,8 @@ def replay(
     check_type("concurrent", concurrent, bool)
     check_step(step_ms)
     size = trace._default_block_size if block_size is None else check_int("block_size", block_size, 1, MAX_BLOCK_SIZE)
-    manager = BlockManager(count_blocks(capacity, size), size, eviction=eviction)
+    num_blocks, max_running = count_blocks(capacity, size), _MAX_RUNNING if recurrent else None
+    manager = BlockManager(num_blocks, size, eviction=eviction, recurrent=recurrent, max_running=max_running)
     too_long = 0
 
     def fitting(requests: Iterator[Request]) -> Iterator[Request]:
@@ -83,7 +87,8 @@ def replay(
     else:
         for request in requests:
             with manager.open(request.prompt()) as sequence:
-                manager.plan([sequence]).commit()
+                while sequence.num_pending:  # A step ends at each checkpoint.
+                    manager.plan([sequence]).commit()
     stats = manager.stats()
     return Result(
         prompt_tokens=trace.prompt_tokens,

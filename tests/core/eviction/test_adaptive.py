@@ -117,6 +117,7 @@ def test_it_learns_with_windows():
 
 class Spy(Adaptive):
     def __init__(self):
+        super().__init__()
         self.categories = []
 
     def add(self, run, request):

@@ -99,9 +99,8 @@ class PassedBlocks:
         groups, count = [group for group, _ in self._groups.local], 0
         for node in nodes:
             if groups and count < max_blocks:
-                count += self._tree.punch_unheld(node, groups, node.start_column, node.end_column, max_blocks - count)[
-                    0
-                ]
+                first, end = node.start_column, node.end_column
+                count += self._tree.punch_unheld(node, groups, first, end, max_blocks - count)[0]
         return count
 
     def _search_below(self, top: Node) -> tuple[int, list[Node]]:

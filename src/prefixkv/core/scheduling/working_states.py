@@ -110,13 +110,12 @@ class WorkingStates:
         if self.forks:
             self._lose_forks_of({state.index for state in step.running})
         width = 1 + self._groups.checkpoint_blocks
+        loads = [[state.index, *blocks] for state, blocks in step.hits.items() if blocks]
         return StateWork(
             saves=np.array([[save.index, *blocks] for save, blocks in step.saves], np.int64).reshape(-1, width),
             copies=np.array(copies, np.int64).reshape(-1, 2),
             zeros=np.array([state.index for state, blocks in step.hits.items() if not blocks], np.int64),
-            loads=np.array([[s.index, *blocks] for s, blocks in step.hits.items() if blocks], np.int64).reshape(
-                -1, width
-            ),
+            loads=np.array(loads, np.int64).reshape(-1, width),
         )
 
     def _allocate_saves(self, step: StepStates, allocate: Allocate) -> None:
