@@ -44,9 +44,9 @@ def test_evicted_and_invalidated_are_told_from_never_seen():
 
 
 def test_in_flight_window_atomic_and_disabled():
-    manager = make(12, windows=(None, 4))
-    with manager.open(ids(1, 17)) as seq, manager.plan([seq]):
-        assert "still being computed" in manager.explain(ids(1, 17)).reason
+    manager = make(22, windows=(None, 4))
+    with manager.open(ids(1, 41)) as seq, manager.plan([seq]):
+        assert "still being computed" in manager.explain(ids(1, 41)).reason
     press(manager, 6)
     assert manager.explain([*ids(1, 8), 50]).kind == "window"
     manager, media = make(), [Media(2, 8, b"x", atomic=True)]

@@ -31,19 +31,19 @@ def test_the_blocks_of_a_chunk_are_released_when_the_next_begins():
 
 
 def test_under_pressure_it_resumes_at_the_end_and_wherever_a_chunk_begins():
-    manager = make(20, groups=LLAMA_4)
-    warm(manager, ids(1, 37))
-    press(manager, manager.stats().free_blocks + 8)
-    assert manager.stats().evicted_blocks >= 7
-    assert [manager.probe([*ids(1, length), 0]).num_cached for length in (28, 20, 16)] == [20, 20, 0]
+    manager = make(40, groups=LLAMA_4)
+    warm(manager, ids(1, 77))
+    press(manager, manager.stats().free_blocks + 10)
+    assert manager.stats().evicted_blocks >= 9
+    assert [manager.probe([*ids(1, length), 0]).num_cached for length in (76, 28, 20, 16)] == [76, 20, 20, 0]
     assert manager.explain([*ids(1, 28), 0]).kind == "window"
 
 
 def test_the_last_chunk_outlives_the_earlier_ones():
-    manager = make(20, groups=LLAMA_4)
-    warm(manager, ids(1, 37))
-    press(manager, manager.stats().free_blocks + 6)
-    assert [manager.probe([*ids(1, length), 0]).num_cached for length in (36, 8)] == [36, 0]
+    manager = make(40, groups=LLAMA_4)
+    warm(manager, ids(1, 77))
+    press(manager, manager.stats().free_blocks + 14)
+    assert [manager.probe([*ids(1, length), 0]).num_cached for length in (76, 8)] == [76, 0]
 
 
 @pytest.mark.parametrize("size", [1, 3, 8, 10, 21])

@@ -90,7 +90,8 @@ def test_a_branch_is_kept_once_it_is_seen_or_where_the_host_says(model, eviction
         host.fill()
         for question in (2, 3, 4):
             cached.append(host.serve(text(1, 1000) + text(question, 700), **options))
-            host.serve(text(10 + question, 1200))  # What was only guessed is gone.
+            for other in (10, 20):  # What was only guessed is gone after these.
+                host.serve(text(other + question, 800))
         return cached
 
     first, second, third = hits()
@@ -117,7 +118,7 @@ def test_with_full_attention_resume_at_changes_nothing():
 
 
 @POLICIES
-@pytest.mark.parametrize(("num_between", "cached"), [(0, 1280), (6, 0)])
+@pytest.mark.parametrize(("num_between", "cached"), [(0, 1280), (8, 0)])
 def test_with_windows_the_second_question_on_a_recent_document_hits_all_of_it(eviction, num_between, cached):
     """The guesses of a tenth of this pool reach back 1,600 tokens."""
     host = Host(1000, eviction=eviction, **MODELS["window"])
@@ -175,7 +176,7 @@ def test_kv_that_no_point_makes_reachable_goes_before_an_older_chat():
     host.serve(newer := text(2, 100), reply=text(3, 160))  # It ends before the reply's first checkpoint.
     host.hit(text(4, 16 * (host.stats().free_blocks + 10)))
     assert [host.manager.probe(prompt).num_cached for prompt in (older, newer)] == [80, 80]
-    assert host.stats().evicted_blocks == 10
+    assert host.stats().cached_blocks == 2 * (5 + CHECKPOINT)
 
 
 @POLICIES
@@ -195,7 +196,8 @@ def test_it_learns_that_a_host_rewrites_more_than_a_template_does(model):
         history = text(chat, 1500)
         for turn in range(2):
             cached.append(host.serve(history + text(100 + 2 * chat + turn, 200)))  # Context, for this turn only.
-            host.serve(text(300 + 2 * chat + turn, 800))
+            for other in (300, 400, 500):
+                host.serve(text(other + 2 * chat + turn, 400))
             history += text(200 + chat, 100)
     assert cached[1] == 0 and min(cached[-19::2]) >= 1500 - 32
 

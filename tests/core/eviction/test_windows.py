@@ -34,20 +34,20 @@ def test_blocks_behind_the_window_are_released_and_stay_hittable():
 
 @pytest.mark.parametrize("windows", [(4,), HYBRID])
 def test_passed_blocks_go_first_and_are_never_handed_out_stale(windows):
-    manager = make(10 * len(windows), windows=windows)
+    manager = make(16 * len(windows), windows=windows)
     warm(manager, ids(101, 108))
-    warm(manager, ids(1, 17))
+    warm(manager, ids(1, 49))
     press(manager, manager.stats().free_blocks + 4)
-    prompts = [*ids(1, 8), 50], ids(1, 17), ids(101, 109)
-    assert [manager.probe(prompt).num_cached for prompt in prompts] == [0, 16, 8]
+    prompts = [*ids(1, 8), 50], ids(1, 49), ids(101, 109)
+    assert [manager.probe(prompt).num_cached for prompt in prompts] == [0, 48, 8]
 
 
 def test_a_branch_point_keeps_its_window_once_it_is_known():
-    manager = make(40, windows=HYBRID)
+    manager = make(80, windows=HYBRID)
 
     def ask(question):
-        cached = warm(manager, [*ids(1, 16), *[question] * 12])
-        press(manager, manager.stats().free_blocks + 5)
+        cached = warm(manager, [*ids(1, 16), *[question] * 60])
+        press(manager, manager.stats().free_blocks + 6)
         return cached
 
     assert [ask(question) for question in (50, 60, 70)] == [0, 0, 16]

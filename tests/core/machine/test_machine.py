@@ -1,4 +1,5 @@
 from contextlib import ExitStack
+from dataclasses import replace
 from pkgutil import resolve_name
 from unittest.mock import patch
 
@@ -122,7 +123,10 @@ LOST_HITS = {
     "holes never refilled": ("cache.tree.RadixTree.fill_holes", never, "not published"),
     "too much evicted": (*wrapped("eviction.evictor.Evictor._trim", one_more), "more was evicted"),
     "a leaf's last window evicted first": (
-        *wrapped("cache.tree.RadixTree.punch_unheld", lambda f, tree, node, gs, a, b, n: f(tree, node, gs, a, node.end_column, n)),
+        *wrapped(
+            "cache.tree.RadixTree.punch_unheld",
+            lambda f, tree, node, gs, a, b, n: f(tree, node, gs, a, node.end_column, n),
+        ),
         "made useless",
     ),
     "a chunk kept until the next one ends": (
@@ -142,5 +146,61 @@ LOST_HITS = {
 def test_a_bug_that_only_loses_hits_is_caught(bug):
     target, replacement, message = LOST_HITS[bug]
     with patch(f"prefixkv.core.{target}", replacement), pytest.raises(AssertionError, match=message):
+        for seed in range(1000):
+            run_episode(seed)
+
+
+def save_a_column_late(method, self, step, state, start, end):
+    """The state is saved before the forward, and so is that of `start`."""
+    known = len(step.wanted)
+    method(self, step, state, start, end)
+    if len(step.wanted) > known and end // self._groups.block_size > step.wanted[-1].column:
+        step.wanted[-1] = replace(step.wanted[-1], column=step.wanted[-1].column + 1)
+
+
+def leave_out(name):
+    """Plan the work on states, but tell the host nothing of the field `name`."""
+
+    def change(method, *arguments):
+        work = method(*arguments)
+        return replace(work, **{name: getattr(work, name)[:0]})
+
+    return wrapped(f"{STATES}.finish_plan", change)
+
+
+def publish_on_abort(self, step):
+    self.commit(step)
+
+
+def reverse_loads(method, *arguments):
+    work = method(*arguments)
+    work.loads[:, 1:] = work.loads[:, :0:-1].copy()
+    return work
+
+
+STATES = "scheduling.working_states.WorkingStates"
+WRONG_STATES = {
+    "a state trusted after an abort": wrapped(
+        "scheduling.lifecycle.Lifecycle._undo",
+        lambda f, self, step: (f(self, step), self.states and self.states.lost.clear()),
+    ),
+    "a state trusted after truncating": (f"{STATES}.truncate", never),
+    "a fork copied after its parent moved on": (f"{STATES}._lose_forks_of", never),
+    "a checkpoint from another position": wrapped(f"{STATES}.run", save_a_column_late),
+    "an aborted save published": (f"{STATES}.abort", publish_on_abort),
+    "a checkpoint's blocks in another order": wrapped(f"{STATES}.finish_plan", reverse_loads),
+    "a torn checkpoint from a tier": wrapped(
+        "outside.fetching.Load.finish", lambda f, self, failed, _: f(self, failed, True)
+    ),
+    "a state saved after the host rolled it back": (f"{STATES}._drafts_of", lambda self, state: None),
+    **{f"no {name}": leave_out(name) for name in ("saves", "copies", "zeros", "loads")},
+}
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("bug", WRONG_STATES)
+def test_a_bug_in_recurrent_state_is_caught_by_its_shadow(bug):
+    target, replacement = WRONG_STATES[bug]
+    with patch(f"prefixkv.core.{target}", replacement), pytest.raises(AssertionError, match="wrong state|is torn"):
         for seed in range(1000):
             run_episode(seed)

@@ -63,7 +63,9 @@ class World:
             max_running=self.max_running,
         )
         self.partial_hits = partial_hits and not self.recurrent
-        self.device = Device(blocks, size, self.groups, self.recurrent.blocks if self.recurrent else 0, self.max_running)
+        self.device = Device(
+            blocks, size, self.groups, self.recurrent.blocks if self.recurrent else 0, self.max_running
+        )
         self.indices = {}  # The index that each sequence had in its last step.
         self.last_drafts = {}  # The positions of the drafts in which that step ended, and whether it was truncated.
         self.runs_at_once = rng.randint(0, 1)  # Or as late as it can.
@@ -132,7 +134,9 @@ class World:
             media[-1] = Media(media[-1].start, media[-1].length, rng.choice(IMAGES), media[-1].atomic)
         max_cached = rng.randint(0, len(tokens)) if rng.randint(0, 9) == 9 else None
         truth = Truth(tokens, rng.choice(ADAPTERS), rng.choice(SALTS), media, rng.randint(0, 9) < 9, max_cached)
-        truth.resume_at = tuple(rng.choice([len(tokens), rng.randint(0, len(tokens))]) for _ in range(rng.randint(-2, 2)))
+        truth.resume_at = tuple(
+            rng.choice([len(tokens), rng.randint(0, len(tokens))]) for _ in range(rng.randint(-2, 2))
+        )
         return truth
 
     def prompt_of(self, truth):
@@ -308,7 +312,9 @@ class World:
     def can_resume_at_end_of(self, leaf):
         count, end = len(self.groups), leaf.offset + leaf.num_tokens
         table = [block for node in reversed(list(leaf.path_after(0))) for block in node.table.ids]
-        if self.recurrent and not (leaf.points and leaf.points[-1].checkpoint and leaf.points[-1].column == leaf.end_column):
+        if self.recurrent and not (
+            leaf.points and leaf.points[-1].checkpoint and leaf.points[-1].column == leaf.end_column
+        ):
             return False
         firsts = [first_read(group, end) // self.size * count + number for number, group in enumerate(self.groups)]
         return all(block >= 0 for first in firsts for block in table[first::count])
