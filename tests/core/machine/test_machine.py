@@ -168,6 +168,11 @@ def leave_out(name):
     return wrapped(f"{STATES}.finish_plan", change)
 
 
+def overlook_drafts(method, self, *states):
+    with patch.object(self, "_drafts_of", lambda state: None):
+        method(self, *states)
+
+
 def publish_on_abort(self, step):
     self.commit(step)
 
@@ -192,7 +197,8 @@ WRONG_STATES = {
     "a torn checkpoint from a tier": wrapped(
         "outside.fetching.Load.finish", lambda f, self, failed, _: f(self, failed, True)
     ),
-    "a state saved after the host rolled it back": (f"{STATES}._drafts_of", lambda self, state: None),
+    "a state saved after the host rolled it back": wrapped(f"{STATES}.release", overlook_drafts),
+    "a fork copied after the host rolled back": wrapped(f"{STATES}.fork", overlook_drafts),
     **{f"no {name}": leave_out(name) for name in ("saves", "copies", "zeros", "loads")},
 }
 

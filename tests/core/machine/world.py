@@ -25,7 +25,7 @@ LOCAL_KINDS = {"window": Window, "chunked": Chunked, "stepped": Stepped}
 ACTIONS = {
     "open": 10, "plan": 22, "commit": 16, "decode": 10, "sample": 8, "abort": 2, "append": 4, "append_unknown": 2,
     "resolve": 4, "truncate": 4, "fork": 3, "preempt": 2, "close": 7, "abandon": 0.3, "look": 3, "retain": 1,
-    "release": 0.5, "wait": 0.5, "invalidate": 0.5, "clear": 0.2, "transfer": 10, "misuse": 0.5,
+    "release": 0.5, "wait": 0.5, "invalidate": 0.5, "clear": 0.2, "transfer": 10, "misuse": 0.5, "speculate": 4,
 }  # fmt: skip
 
 
@@ -189,6 +189,7 @@ class World:
         before = {seq: (seq._state.is_admitted, seq.num_pending, seq.num_blocks) for seq in sequences}
         stats, in_flight = self.manager.stats(), bool(self.steps or (self.transfers and self.transfers.pending))
         holders = [seq for seq in self.live if seq._state.is_admitted]
+        self.indices = {seq: index for seq, index in self.indices.items() if seq in holders}
         hits, unwanted = self.survey_queue(sequences)
         owed = {seq: self.must_hit(self.live[seq], self.live[seq].hit_limit()) for seq in hits}
         resumable = self.survey_leaves()
@@ -372,10 +373,14 @@ class World:
         if self.steps:
             self.run(self.steps[0])
             before = {seq: seq.num_computed for seq in self.live}
+            planned = {seq: len(seq) - seq.num_pending for seq in self.live}
             self.steps.pop(0).step.commit()
             cached = self.survey_cache()
             for seq, truth in self.live.items():
-                truth.most_computed = max(truth.most_computed, seq.num_computed)
+                # One that has lost its recurrent state holds nothing once its last open step has ended.
+                truth.most_computed = max(
+                    truth.most_computed, planned[seq] if seq.num_pending == len(seq) else seq.num_computed
+                )
                 if truth.store and self.caches:
                     end = min([seq.num_computed, *truth.unknown])
                     assert end <= len(truth.prints), "a token counts as computed that never ran"
@@ -431,12 +436,35 @@ class World:
     def append(self, rng):
         seq, truth = self.pick(rng)
         if truth:
-            tokens = [rng.randint(0, 2) for _ in range(rng.randint(0, self.size + 2))]
-            seq.append(tokens, draft=(draft := rng.randint(0, 1) == 1))
-            if draft:
-                truth.sure_limit = min(truth.sure_limit, len(truth.tokens) - 1)
-                truth.drafts |= set(range(len(truth.tokens), len(truth.tokens) + len(tokens)))
-            truth.tokens += tokens
+            self.extend(seq, [rng.randint(0, 2) for _ in range(rng.randint(0, self.size + 2))], rng.randint(0, 1) == 1)
+
+    def extend(self, seq, tokens, draft):
+        truth = self.live[seq]
+        seq.append(tokens, draft=draft)
+        if draft:
+            truth.sure_limit = min(truth.sure_limit, len(truth.tokens) - 1)
+            truth.drafts |= set(range(len(truth.tokens), len(truth.tokens) + len(tokens)))
+        truth.tokens += tokens
+
+    def speculate(self, rng):
+        """A round of speculative decoding, in the middle of which the sequence may fork or end."""
+        running = [seq for seq in self.live if seq.num_computed]
+        if self.steps or not running:
+            return
+        seq, count = rng.choice(running), rng.randint(1, self.size + 2)
+        self.extend(seq, [rng.randint(0, 2)], draft=False)
+        self.extend(seq, [rng.randint(0, 2) for _ in range(count)], draft=True)
+        length = len(seq) - rng.randint(0, count)
+        self.open_step([seq])
+        for action in rng.sample(["commit", "reject", "fork", "close"], rng.randint(2, 4)):
+            if action == "commit":
+                self.commit(rng)
+            elif seq not in self.live:
+                continue
+            elif action == "reject":
+                self.shorten(seq, length)
+            elif rng.randint(0, 1):
+                self.branch(seq) if action == "fork" else self.finish(seq)
 
     def append_unknown(self, rng):
         seq, truth = self.pick(rng)
@@ -460,10 +488,14 @@ class World:
             if any(span.atomic and span.start < length < span.start + span.length for span in truth.media):
                 with pytest.raises(ValueError, match="atomic"):
                     seq.truncate(length)
-            elif length < len(seq):
-                self.roll_back(seq, length)
-                seq.truncate(length)
-                self.forget_from(seq, length)
+            else:
+                self.shorten(seq, length)
+
+    def shorten(self, seq, length):
+        if length < len(seq):
+            self.roll_back(seq, length)
+            seq.truncate(length)
+            self.forget_from(seq, length)
 
     def roll_back(self, seq, length):
         """With `draft_states` the host does so for rejected drafts. If it closes `seq` (`None`), it may tell nobody."""
@@ -486,10 +518,13 @@ class World:
                 del entry.lengths_before_sampling[seq]
 
     def fork(self, rng):
-        seq, truth = self.pick(rng)
-        if truth and len(self.live) < 10:
+        if self.live:
+            self.branch(self.pick(rng)[0])
+
+    def branch(self, seq):
+        if len(self.live) < 10:
             child = seq.fork()
-            self.live[child] = truth.copy()
+            self.live[child] = self.live[seq].copy()
             for entry in self.steps:
                 if seq in entry.lengths_before_sampling:
                     entry.lengths_before_sampling[child] = entry.lengths_before_sampling[seq]

@@ -102,11 +102,15 @@ class Lifecycle:
             return state
         successor = self._inherit_appends(state, state.successor(is_victim))
         self._end(state)
+        if not is_victim:  # A plan does so at its end.
+            self.send_back_lost()
         return successor
 
     def close(self, state: SequenceState) -> None:
         self.holders.counters.open_sequences -= 1
         self._end(state)
+        if self.states is not None:
+            self.send_back_lost()
 
     def abort_abandoned(self) -> None:
         while self.abandoned_steps:

@@ -83,7 +83,8 @@ class Placement:
         columns = [column for column, reason in self.wanted.items() if reason >= least]
         if length > self._holder.prompt_length:
             last_saved = position // groups.block_size if self.reason_at(position) is not None else self.last_saved
-            columns.append(max(last_saved + self._reply_columns, self._column_before(length - margin.TEMPLATE_TOKENS)))
+            first_due = max(last_saved + self._reply_columns, self._holder.prompt_length // groups.block_size + 1)
+            columns.append(max(first_due, self._column_before(length - margin.TEMPLATE_TOKENS)))
         return min((column for column in columns if position < column * groups.block_size <= length), default=None)
 
     def reason_at(self, position: int) -> Reason | None:
