@@ -76,7 +76,7 @@ def closest_continuation(
     best: tuple[int, Node | None] = start, None
     for candidate in candidates:
         end = _outside_atomic(content, candidate.agrees_until(content, min(max_tokens, start + size - 1)))
-        if end > best[0]:
+        if end > best[0] or (end == best[0] and best[1] and HOLE in best[1].columns(column, column + 1).ids):
             best = end, candidate
     return best
 

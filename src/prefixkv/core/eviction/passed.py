@@ -114,7 +114,7 @@ class PassedBlocks:
             node = unvisited.pop()
             children, end = node.children.values(), node.offset + len(node.tokens)
             if node.points and node is not top:
-                position = min(position, *(point.first_column * size for point in node.points))
+                position = min(position, end, *(point.first_column * size for point in node.points))
             elif not 0 < len(children) <= _MAX_SEARCHED_CHILDREN or _ends_a_lock(node):
                 position = min(position, end)
             elif groups.first_local_column(end) <= top.end_column:
