@@ -41,3 +41,42 @@ def test_stop_tokens_and_a_job_that_outgrows_the_pool(example):
     assert (exact.output, exact.error) == (expected, None)
     assert endless.output == expected and isinstance(endless.error, CapacityError)
     assert engine.manager.stats().held_blocks == 0
+
+
+@pytest.fixture
+def hybrid(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    return importlib.import_module("recurrent")
+
+
+def test_the_hybrid_script_resumes_second_turns_and_agrees(hybrid, capsys):
+    hybrid.main()
+    first, second, verdict = capsys.readouterr().out.splitlines()
+    assert first.startswith("turn 1: 1344 of 2080") and second.startswith("turn 2: 1920 of 2656")
+    assert verdict.endswith("True")
+
+
+def chat(engine):
+    """Three turns of three chats with one system prompt. Returns their tokens."""
+    chats = [[*range(70), *[number] * 20] for number in range(3)]
+    for turn in range(3):
+        jobs = [engine.submit(tokens, max_new_tokens=10) for tokens in chats]
+        engine.run()
+        chats = [[*tokens, *job.output, *[turn] * 9] for tokens, job in zip(chats, jobs)]
+    return chats
+
+
+@pytest.mark.parametrize("options", [{}, {"num_blocks": 20, "max_running": 2, "max_tokens": 50}])
+def test_a_recurrent_layer_gives_the_same_tokens_with_the_cache_on_and_off(hybrid, options):
+    torch.manual_seed(1)
+    model = hybrid.HybridModel()
+    cached, uncached = hybrid.HybridEngine(model, **options), hybrid.HybridEngine(model, prefix_cache=False)
+    assert chat(cached) == (expected := chat(uncached))
+    assert cached.manager.stats().restored_checkpoints > 0 == uncached.manager.stats().cached_tokens
+
+    class Forgetful(hybrid.HybridEngine):
+        def prepare_states(self, work):
+            super().prepare_states(work)
+            self.states[work.loads[:, 0]] = 0
+
+    assert chat(Forgetful(model, **options)) != expected

@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prefixkv import InvalidTypeError, InvalidValueError, Prompt, Stats
 from prefixkv.observe import MetricsCollector
 from tests.core.helpers import make
+from tests.core.hybrid_host import Host, text
 from tests.tiers.rig import Rig, ids
 
 
@@ -32,6 +33,14 @@ def test_the_samples_equal_the_stats(tmp_path):
     assert samples["tier_loaded_blocks_total", "M", "host"] == samples["host_blocks", "M", "used"] == 3
     assert samples["tier_faults_total", "M", "corrupt"] == 0
     assert set(scrape(MetricsCollector(None, host.tiers))).isdisjoint(scrape(MetricsCollector(host.manager)))
+
+
+def test_checkpoints_are_counted():
+    host = Host()
+    host.serve(text(1, 100)), host.serve(text(2, 100)), host.hit(text(1, 100))
+    samples = scrape(MetricsCollector(host.manager))
+    names = "checkpoints", "saved_checkpoints_total", "restored_checkpoints_total"
+    assert [samples[name,] for name in names] == [2, 2, 1]
 
 
 def test_scraping_under_load_sees_a_whole_pool_and_the_same_series(tmp_path):

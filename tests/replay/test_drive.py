@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from prefixkv import InvalidTypeError, InvalidValueError
+from prefixkv import InvalidTypeError, InvalidValueError, Recurrent
 from prefixkv.replay import Trace, replay
 from prefixkv.replay._bounds import Reuse
 from prefixkv.replay._trace import Request
@@ -73,6 +73,17 @@ def test_a_concurrent_request_hits_the_output_that_exists_when_it_arrives(arriva
     assert Reuse(trace, 4, True, lambda done: None).unlimited() == 12
 
 
+@pytest.mark.parametrize("concurrent", [False, True])
+def test_with_recurrent_state_a_hit_ends_at_a_checkpoint_that_shares_the_pool(concurrent):
+    turns = [request(range(100), timestamp=0), request(range(120), timestamp=1000)]
+
+    def hit(capacity, recurrent):
+        return replay(Trace("chat", turns), capacity, recurrent=recurrent, concurrent=concurrent).cached_tokens
+
+    assert [hit(1000, None), hit(1000, Recurrent(4))] == [96, 80]
+    assert [hit(128, None), hit(128, Recurrent(4))] == [96, 0]
+
+
 def test_running_requests_take_room_and_are_preempted():
     trace = Trace("crowd", [request([n] * 4, timestamp=0, output_length=12) for n in range(4)])
     assert replay(trace, 64, block_size=4, concurrent=True).preemptions == 0
@@ -89,6 +100,7 @@ def test_running_requests_take_room_and_are_preempted():
         ({"concurrent": True}, InvalidValueError, "request 1 has no 'timestamp'"),
         ({"step_ms": float("nan")}, InvalidValueError, "milliseconds"),
         ({"eviction": "mru"}, InvalidValueError, "mru"),
+        ({"recurrent": 32}, InvalidTypeError, "recurrent"),
         ({"trace": "trace.jsonl"}, InvalidTypeError, "Trace"),
     ],
 )

@@ -31,15 +31,20 @@ def until(condition):
 
 
 class Rig:
-    def __init__(self, num_blocks=8, model="m", pool=None, **options):
+    def __init__(self, num_blocks=8, model="m", pool=None, recurrent=None, **options):
         self.pool = pool or make_pool(num_blocks)
-        self.manager = BlockManager(self.pool.num_blocks, SIZE, model=model, windows=self.pool.windows)
+        hybrid = {"recurrent": recurrent, "max_running": 1} if recurrent else {}
+        self.manager = BlockManager(self.pool.num_blocks, SIZE, model=model, windows=self.pool.windows, **hybrid)
+        self.recurrent = recurrent
         self.tiers = Tiers(self.manager, self.pool, **{"timeout": PATIENCE} | options)
         self.version = 0  # Of what the host can invalidate.
 
     def kv(self, prompt, column, group):
         name = repr((self.manager.block_hashes(prompt)[column], group, self.version)).encode()
         return np.frombuffer(hashlib.shake_128(name).digest(self.pool.bytes_per_block), np.uint8).copy()
+
+    def state(self, prompt, position):
+        return np.stack([self.kv(prompt, position // SIZE - 1, f"state {n}") for n in range(self.recurrent.blocks)])
 
     def serve(self, prompt, max_tokens=None, **options):
         """Run a prompt to its end, and return its hit."""
@@ -58,6 +63,10 @@ class Rig:
 
     def forward(self, prompt, step):
         start, end = int(step.positions[0]), int(step.seq_lens[0])
+        for _, *blocks in step.states.saves.tolist():
+            self.pool.write_blocks(blocks, torch.from_numpy(self.state(prompt, start)))
+        for _, *blocks in step.states.loads.tolist():
+            assert np.array_equal(self.pool.read_blocks(blocks), self.state(prompt, start)), "a wrong state was read"
         for group, window in enumerate(self.pool.windows):
             table = step.block_tables(group)[0]
             for column in range(max(0, start - window + 1) // SIZE if window else 0, start // SIZE):

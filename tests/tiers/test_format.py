@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from prefixkv import Adapter, Media, Prompt
+from prefixkv import Adapter, Media, Prompt, Recurrent
 from tests.tiers.rig import files, fill, ids, make_pool
 
 SAMPLE = Path(__file__).parent / "sample_v1"
@@ -41,3 +41,13 @@ def test_a_file_is_what_the_manual_says(tmp_path):
     [path] = files(tmp_path)
     assert path == tmp_path / "prefixkv" / key.hex()[:2] / f"{key.hex()}.kv"
     assert path.read_bytes() == start + xxhash.xxh3_128_digest(key + start + tag + payload) + tag + payload
+
+
+def test_a_checkpoint_is_named_as_the_manual_says(tmp_path):
+    host = fill(tmp_path, ids(1, 21), recurrent=Recurrent(2))
+    root = sha256(fields("prefixkv block", "m", 4, 1, None, "recurrent 2", None, None, None)).digest()
+    column = sha256(root + b"c" + struct.pack("<4i", 1, 2, 3, 4)).digest()
+    pool = sha256(fields("prefixkv pool", make_pool().fingerprint, 0, 1)).digest()
+    for group, piece in zip([b"g1", b"g2"], host.state(ids(1, 21), 4)):
+        key = sha256(pool + sha256(column + group).digest()).hexdigest()
+        assert (tmp_path / "prefixkv" / key[:2] / f"{key}.kv").read_bytes().endswith(piece.tobytes())

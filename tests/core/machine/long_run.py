@@ -36,12 +36,13 @@ def constant_hash():
     return patch("xxhash.xxh3_64_intdigest", lambda *args: 7)
 
 
-def run_episode(seed, steps=250):
+def run_episode(seed, steps=250, suits=lambda world: True):
     rng = random.Random(seed)
     # Leaving some actions out of each episode lets the others go deeper.
     weights = [weight * (weight > 9 or rng.random() < 0.7) for weight in ACTIONS.values()]
     with short_distances(), large_scale_paths() if seed % 3 == 0 else ExitStack():
-        world = World(rng)
+        if not suits(world := World(rng)):
+            return 0
         for action in rng.choices(list(ACTIONS), weights, k=steps):
             getattr(world, action)(rng)
             world.check()

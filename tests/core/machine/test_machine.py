@@ -1,3 +1,4 @@
+import re
 from contextlib import ExitStack
 from dataclasses import replace
 from pkgutil import resolve_name
@@ -206,7 +207,19 @@ WRONG_STATES = {
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("bug", WRONG_STATES)
 def test_a_bug_in_recurrent_state_is_caught_by_its_shadow(bug):
+    """Some episodes trip over a lost hit first, so it takes the first that reads a wrong state."""
+
+    def suits(world):
+        state = world.recurrent
+        return state and ("tier" not in bug or world.transfers) and ("rolled" not in bug or state.draft_states)
+
+    def fault(seed):
+        try:
+            run_episode(seed, suits=suits)
+        except (AssertionError, InvariantError) as error:
+            return str(error)
+        return ""
+
     target, replacement = WRONG_STATES[bug]
-    with patch(f"prefixkv.core.{target}", replacement), pytest.raises(AssertionError, match="wrong state|is torn"):
-        for seed in range(1000):
-            run_episode(seed)
+    with patch(f"prefixkv.core.{target}", replacement):
+        assert any(re.search("wrong state|is torn", fault(seed)) for seed in range(3000))

@@ -163,6 +163,20 @@ def test_rejected_drafts_cost_a_checkpoint_unless_the_host_rolls_back(draft_stat
         assert host.compute(seq) == computed
 
 
+@pytest.mark.parametrize("token_before", [[], [1]])
+def test_a_fork_does_not_take_the_state_of_a_parent_that_closed_on_undecided_drafts(token_before):
+    host = Host(recurrent=Recurrent(CHECKPOINT, draft_states=True))
+    with host.start(PROMPT) as parent:
+        parent.append(token_before)
+        parent.append([2, 3, 4], draft=True)
+        host.step(parent)
+        child = parent.fork()
+        host.device.states[parent.index] = fingerprints([*PROMPT, *token_before, 2])[-1]
+    with child:
+        host.manager.check()
+        assert (child.num_blocks, host.compute(child)) == (0, len(child) - 80)
+
+
 def test_truncating_what_was_no_draft_goes_back_to_a_checkpoint():
     host = Host(recurrent=Recurrent(CHECKPOINT, draft_states=True))
     with host.start(PROMPT) as seq:

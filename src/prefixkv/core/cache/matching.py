@@ -72,10 +72,11 @@ def closest_continuation(
     """Find the node whose `column` agrees longest with `content`. Return up to which position, and the node if any."""
     size = tree.groups.block_size
     start = column * size
-    candidates = [node] if column < node.end_column else tree.nearest_children(node, content.key(start, start + size))
+    limit = max(start, min(max_tokens, start + size - 1))
+    candidates = [node] if column < node.end_column else tree.nearest_children(node, content.key(start, limit))
     best: tuple[int, Node | None] = start, None
     for candidate in candidates:
-        end = _outside_atomic(content, candidate.agrees_until(content, min(max_tokens, start + size - 1)))
+        end = _outside_atomic(content, candidate.agrees_until(content, limit))
         if end > best[0] or (end == best[0] and best[1] and HOLE in best[1].columns(column, column + 1).ids):
             best = end, candidate
     return best

@@ -10,7 +10,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Mapping
 from itertools import compress, filterfalse
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from prefixkv.errors import InvariantError
 
 _PAST_ALL = b"\xff" * 64  # Sorts after any token or span that could follow in a key.
 _FIRST_COMPARED = 512  # Tokens. A path can be far longer than what any waiter shares of it.
-_FIRST, _END = itemgetter(0), attrgetter("end_column")
+_END = attrgetter("end_column")
 
 
 class WaitQueue:
@@ -93,12 +93,11 @@ class WaitQueue:
         if not self._list_indices:
             return False
         keys, (path, low) = self._keys, self._locate(node)
-        high, first_waiter, has_locked = low, None, False
+        high, first_waiter, has_locked, size = low, None, False, self._tree.groups.block_size
         while True:
-            shared, waiter = max(
-                self._nearest(range(low - 1, -1, -1), path), self._nearest(range(high, len(keys)), path), key=_FIRST
-            )
-            if waiter is None or shared <= after_column * self._tree.groups.block_size:
+            sides = self._nearest(range(low - 1, -1, -1), path), self._nearest(range(high, len(keys)), path)
+            shared = max(sides[0][0], sides[1][0])
+            if shared <= after_column * size:
                 return has_locked
             prefix, inner_low, inner_high = path.scope.key + path.key(0, shared), low, high
             low, high = bisect_left(keys, prefix), bisect_left(keys, prefix + _PAST_ALL)
@@ -110,7 +109,9 @@ class WaitQueue:
                 self._first_waiters[low, high] = min(listed, key=self._list_indices.__getitem__)
             first_waiter = self._first_waiters[low, high]
             if self._list_indices[first_waiter] < self.num_spared:
-                for column in self._hit_ends(waiter, node, shared):
+                # Either stands for the range, but inside a block one of them may hit a sibling of `node`.
+                waiters = [each for count, each in sides if count == shared and each][: 2 if shared % size else 1]
+                for column in [column for each in waiters for column in self._hit_ends(each, node, shared)]:
                     if column > after_column:
                         self._lock(node, column, first_waiter)
                         has_locked = True

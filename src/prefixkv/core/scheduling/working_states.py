@@ -91,9 +91,9 @@ class WorkingStates:
         if state.drafts and self._groups.recurrent and self._groups.recurrent.draft_states:
             first = end
             for before, after in reversed(state.drafts):
-                first = before + 1 if after == first and before >= start else first
-            if first < end:
-                self._drafted[state] = _Drafted(first, end)
+                if after == first:
+                    first = max(before, start) + 1
+                    self._drafted[state] = _Drafted(first, end)
 
     def finish_plan(self, step: StepStates, unindexed: list[SequenceState], allocate: Allocate) -> StateWork:
         """Give each of `unindexed` an index, find blocks for the saves, and return the work for the host."""
@@ -179,9 +179,10 @@ class WorkingStates:
     def truncate(self, state: SequenceState, length: int) -> None:
         """Call it before the tokens are dropped."""
         if length < state.num_planned:
-            if (drafted := self._drafts_of(state)) and length >= drafted.first:
-                self._drafted[state] = _Drafted(drafted.first, length, is_truncated=True)
+            if drafted := self._drafts_of(state):
                 self._lose_forks_of({state.index})
+            if drafted and length >= drafted.first:
+                self._drafted[state] = _Drafted(drafted.first, length, is_truncated=True)
             else:
                 self.lose(state)
 
