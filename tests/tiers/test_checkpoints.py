@@ -14,7 +14,7 @@ def test_a_hit_from_a_tier_ends_at_a_checkpoint_of_its_own_adapter(rig, tier, wi
     host = rig(pool=make_pool(32, layer_windows=windows), recurrent=STATE, **tier)
     host.serve(TOKENS)
     assert (host.hit(TOKENS), host.manager.stats().loaded_blocks) == (24, num_kv_blocks + 3)
-    assert host.hit(ids(1, 24)) == host.hit(Prompt(TOKENS, adapter=Adapter("sql"))) == 0
+    assert host.hit(ids(1, 24)) == host.hit(Prompt(TOKENS, adapter=Adapter("sql", 1))) == 0
     assert not host.faults()
 
 

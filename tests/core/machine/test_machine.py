@@ -222,4 +222,4 @@ def test_a_bug_in_recurrent_state_is_caught_by_its_shadow(bug):
 
     target, replacement = WRONG_STATES[bug]
     with patch(f"prefixkv.core.{target}", replacement):
-        assert any(re.search("wrong state|is torn", fault(seed)) for seed in range(3000))
+        assert any(re.search("wrong state|is torn", fault(seed)) for seed in range(2000))

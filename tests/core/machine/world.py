@@ -463,8 +463,11 @@ class World:
                 continue
             elif action == "reject":
                 self.shorten(seq, length)
-            elif rng.randint(0, 1):
-                self.branch(seq) if action == "fork" else self.finish(seq)
+            elif action == "close" and rng.randint(0, 1):
+                self.finish(seq)
+            elif action == "fork" and rng.randint(0, 1) and (child := self.branch(seq)) and rng.randint(0, 1):
+                self.extend(child, [rng.randint(0, 2)], draft=False)
+                self.open_step([child])
 
     def append_unknown(self, rng):
         seq, truth = self.pick(rng)
@@ -502,14 +505,18 @@ class World:
         drafts, is_truncated = self.last_drafts.get(seq, (range(0), False))
         if self.recurrent and self.recurrent.draft_states and seq.index is not None and drafts:
             if length is None and not is_truncated and seq.num_computed == drafts.stop:
-                for entry in self.steps:
-                    self.run(entry)
+                self.run_steps_of(seq)
                 self.device.states[seq.index] = JUNK
             elif length in drafts:
-                for entry in self.steps:
-                    self.run(entry)
+                self.run_steps_of(seq)
                 self.device.states[seq.index] = self.live[seq].fingerprints(length)[-1]
                 self.last_drafts[seq] = range(drafts.start, length), True
+
+    def run_steps_of(self, seq):
+        """Later steps may run after its state is rolled back."""
+        last = max((at for at, entry in enumerate(self.steps) if seq in entry.step.sequences), default=-1)
+        for entry in self.steps[: last + 1]:
+            self.run(entry)
 
     def forget_from(self, seq, length):
         self.live[seq].truncate(length)
@@ -528,6 +535,8 @@ class World:
             for entry in self.steps:
                 if seq in entry.lengths_before_sampling:
                     entry.lengths_before_sampling[child] = entry.lengths_before_sampling[seq]
+            return child
+        return None
 
     def preempt(self, rng):
         seq, truth = self.pick(rng)
