@@ -504,19 +504,16 @@ class World:
         """With `draft_states` the host does so for rejected drafts. If it closes `seq` (`None`), it may tell nobody."""
         drafts, is_truncated = self.last_drafts.get(seq, (range(0), False))
         if self.recurrent and self.recurrent.draft_states and seq.index is not None and drafts:
-            if length is None and not is_truncated and seq.num_computed == drafts.stop:
-                self.run_steps_of(seq)
-                self.device.states[seq.index] = JUNK
-            elif length in drafts:
-                self.run_steps_of(seq)
-                self.device.states[seq.index] = self.live[seq].fingerprints(length)[-1]
+            is_closed_untold = length is None and not is_truncated and seq.num_computed == drafts.stop
+            if is_closed_untold or length in drafts:
+                # Its first verdict takes effect right after the step, though later ones may be planned by now.
+                is_first = not is_truncated and len(seq) == drafts.stop
+                ran = [at for at, entry in enumerate(self.steps) if seq in entry.step.sequences or not is_first]
+                for entry in self.steps[: max(ran, default=-1) + 1]:
+                    self.run(entry)
+                self.device.states[seq.index] = JUNK if length is None else self.live[seq].fingerprints(length)[-1]
+            if length is not None and length <= drafts.stop:
                 self.last_drafts[seq] = range(drafts.start, length), True
-
-    def run_steps_of(self, seq):
-        """Later steps may run after its state is rolled back."""
-        last = max((at for at, entry in enumerate(self.steps) if seq in entry.step.sequences), default=-1)
-        for entry in self.steps[: last + 1]:
-            self.run(entry)
 
     def forget_from(self, seq, length):
         self.live[seq].truncate(length)

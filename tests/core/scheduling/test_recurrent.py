@@ -170,11 +170,25 @@ def test_a_fork_does_not_take_the_state_of_a_parent_that_closed_on_undecided_dra
         parent.append(token_before)
         parent.append([2, 3, 4], draft=True)
         host.step(parent)
+        parent.append(5)
         child = parent.fork()
         host.device.states[parent.index] = fingerprints([*PROMPT, *token_before, 2])[-1]
     with child:
         host.manager.check()
         assert (child.num_blocks, host.compute(child)) == (0, len(child) - 80)
+
+
+@pytest.mark.parametrize(("sampled", "computed"), [([], 105 - 80), ([5], 2)])
+def test_a_fork_copies_the_state_after_drafts_only_once_the_host_has_accepted_them(sampled, computed):
+    host = Host(recurrent=Recurrent(CHECKPOINT, draft_states=True))
+    with host.start(PROMPT) as parent:
+        parent.append(1)
+        parent.append([2, 3, 4], draft=True)
+        host.step(parent)
+        parent.append(sampled)
+        with parent.fork() as child:
+            child.append(6)
+            assert host.compute(child) == computed
 
 
 def test_truncating_what_was_no_draft_goes_back_to_a_checkpoint():

@@ -170,8 +170,9 @@ class WorkingStates:
 
     def fork(self, parent: SequenceState, child: SequenceState) -> None:
         drafted = self._drafts_of(parent)
-        is_undecided = drafted and not drafted.is_truncated and parent.num_computed < drafted.end
-        if parent in self.lost or is_undecided:  # The device may roll the parent back before a later step can copy it.
+        # The host gives its verdict on drafts by truncating, or by a token that follows them once they are committed.
+        is_decided = not drafted or drafted.is_truncated or len(parent.tokens) > parent.num_computed == drafted.end
+        if parent in self.lost or not is_decided:  # The device may roll the parent back before a step can copy it.
             self.lose(child)
         elif (index := self.forks.get(parent, parent.index)) is not None:
             self.forks[child] = index
