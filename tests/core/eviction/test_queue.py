@@ -108,12 +108,12 @@ def test_it_keeps_the_block_of_a_partial_hit(is_listed, hit):
         assert cached(manager, [1, 2, 0]) == [hit]
 
 
-@pytest.mark.parametrize("other", [[1, 2, 3, 3, 3, 0], [1, 2, 7, 7, 7, 0]])
-def test_it_keeps_the_window_of_a_partial_hit_though_another_waits_for_a_sibling(other):
-    manager = holding([1, 2, 5, *A], other[:-1], B, num_blocks=16, partial_hits=True, windows=[4])
-    with manager.open([1, 2, 5, 0]) as waiter, manager.open(other) as second:
-        press_before(manager, 13, waiter, second)
-        assert cached(manager, [1, 2, 5, 0], other, B) == [3, 5, 0]
+def test_it_keeps_the_window_of_a_partial_hit_though_another_waits_for_a_sibling():
+    first, second = [1, 2, 3, 3, 3, 0], [1, 2, 6, 0]
+    manager = holding([1, 2, 7, *A], [1, 2, 5, *A], first[:-1], num_blocks=16, partial_hits=True, windows=[4])
+    with manager.open(first) as one, manager.open(second) as other:
+        press_before(manager, 10, one, other)
+        assert cached(manager, first, second) == [5, 2]
 
 
 @pytest.mark.parametrize("shared", [508, 512, 516, 4096, 4100])

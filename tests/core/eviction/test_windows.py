@@ -96,12 +96,17 @@ def test_a_lease_keeps_the_blocks_from_which_its_own_prompt_resumes(kind, length
     assert (hit_after_pressure(False), hit_after_pressure(True)) == (0, kept)
 
 
-@pytest.mark.parametrize("leaf_length", [21, 22])
-def test_a_leaf_that_ends_inside_a_block_keeps_the_window_of_its_end(leaf_length):
-    manager = make(15, windows=HYBRID, partial_hits=True)
-    with start(manager, ids(1, 8)) as seq:
-        for token in ids(9, leaf_length):
+def test_a_leaf_that_ends_inside_a_block_keeps_its_window_though_a_fork_has_passed_it():
+    def decode(seq, tokens):
+        for token in tokens:
             seq.append(token)
             run(manager, seq)
+
+    manager = make(20, windows=HYBRID, partial_hits=True)
+    with start(manager, ids(1, 8)) as seq:
+        decode(seq, ids(9, 20))
+        with seq.fork() as child:
+            decode(child, [0] * 12)
+        decode(seq, [21])
     press(manager, 6)
-    assert manager.probe(ids(1, 30)).num_cached >= 20
+    assert manager.probe(ids(1, 30)).num_cached == 21

@@ -94,6 +94,7 @@ class Lifecycle:
             if parent in step.copies:
                 step.copies[child] = copy = step.copies[parent]
                 self._allocator.hold(copy.sources.ids)
+        self.send_back_lost()
         return child
 
     def preempt(self, state: SequenceState, is_victim: bool = False) -> SequenceState:
