@@ -8,6 +8,7 @@ import torch
 from prefixkv import BlockManager
 from prefixkv.attention import paged_attention, write_kv
 from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.pool import KVPool
 from tests.attention.cases import INTERPRETED
 from tests.core.helpers import Stepped
 from tests.pool.host import DIM, HEADS, KV_HEADS, Host, make_pool
@@ -232,3 +233,16 @@ def test_one_cuda_graph_serves_every_decode_step():
     host.step(sequences)
     for running in (sequences[:1], sequences, sequences[1:], sequences):
         host.step(running, attend=attend, buffers=buffers, shared_prefixes=True)
+
+
+@pytest.mark.parametrize(("max_running", "exact", "padded"), [(4, [1, 0], [1, 0, -1]), (None, None, None)])
+def test_indices_are_uploaded_and_padded_with_minus_one(max_running, exact, padded):
+    pool = KVPool(num_layers=1, num_kv_heads=1, head_dim=8, num_blocks=8, block_size=4, backend="reference")
+    manager = BlockManager(8, 4, max_running=max_running)
+    buffers = pool.fixed_buffers(max_tokens=8, max_sequences=3, max_blocks=2)
+    with manager.open([1]) as first, manager.open([2]) as second:
+        with manager.plan([first, second]) as step:
+            step.append([3, 4])
+        with manager.plan([second, first]) as step:
+            batches = [pool.prepare(step.layout, buffers=each) for each in (None, buffers)]
+    assert [None if each.seq_indices is None else each.seq_indices.tolist() for each in batches] == [exact, padded]

@@ -19,11 +19,13 @@ class Batch:
     Attributes:
         token_ids, positions: int64 `[T]`, the model's inputs. With fixed buffers they are padded with 0.
         query_start, seq_lens: int32 `[S + 1]` and `[S]`.
+        seq_indices: int32 `[S]`, or `None` without `max_running`. With fixed buffers it is padded with -1.
     """
 
     def __init__(self, layers: Layers, arrays: Uploaded) -> None:
         self.token_ids, self.positions = arrays.token_ids, arrays.positions
         self.query_start, self.seq_lens = arrays.tables[0].query_start, arrays.tables[0].seq_lens
+        self.seq_indices = arrays.seq_indices
         self._layers, self._arrays = layers, arrays
         backend, cache, tokens = load(layers.backend), layers.caches[0][1], len(arrays.token_ids)
         self._calls = [

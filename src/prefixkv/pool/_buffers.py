@@ -30,13 +30,15 @@ class Uploaded(NamedTuple):
     positions: Tensor
     slots: list[Tensor]
     tables: list[Tables]
+    seq_indices: Tensor | None
 
 
 def _shapes(sizes: Sizes, groups: int) -> list[tuple[tuple[int, ...], int]]:
     """The shape and item size of each array, in the order of the buffer."""
     tokens, sequences, width = sizes
     per_group = [((tokens,), 8), ((sequences, width), 4), ((sequences, 4), 4)]
-    return [((tokens,), 8), ((tokens,), 8), ((sequences + 1,), 4), ((sequences,), 4), *per_group * groups]
+    per_sequence = (sequences,), 4
+    return [((tokens,), 8), ((tokens,), 8), ((sequences + 1,), 4), per_sequence, *per_group * groups, per_sequence]
 
 
 def _extents(sizes: Sizes, groups: int) -> tuple[list[tuple[slice, tuple[int, ...], int]], int]:
@@ -92,6 +94,8 @@ def upload(
         if buffers is None and prefixes is not None and not prefixes.any():
             prefixes = None
         arrays += [(layout.slots(group), -1), (layout.block_tables(group)[:, :width], 0), (prefixes, 0)]
+    if layout.seq_indices is not None:
+        arrays.append((layout.seq_indices, -1))
 
     extents, size = _extents(sizes, groups)
     # torch keeps pinned memory from being reused until the transfer is over.
@@ -108,10 +112,11 @@ def upload(
     typed = {8: memory.view(torch.int64), 4: memory.view(torch.int32)}
     token_ids, positions, query_start, seq_lens, *rest = (
         typed[item].as_strided(shape, (shape[1], 1) if len(shape) == 2 else (1,), extent.start // item)
-        for extent, shape, item in extents
+        for extent, shape, item in extents[: len(arrays)]
     )
+    seq_indices = None if layout.seq_indices is None else rest.pop()
     tables = [
         Tables(blocks, query_start, seq_lens, None if array is None else prefixes)
         for blocks, prefixes, (array, _) in zip(rest[1::3], rest[2::3], arrays[6::3])
     ]
-    return Uploaded(token_ids, positions, rest[::3], tables)
+    return Uploaded(token_ids, positions, rest[::3], tables, seq_indices)

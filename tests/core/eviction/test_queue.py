@@ -110,9 +110,10 @@ def test_it_keeps_the_block_of_a_partial_hit(is_listed, hit):
 
 def test_it_keeps_the_window_of_a_partial_hit_though_another_waits_for_a_sibling():
     first, second = [1, 2, 3, 3, 3, 0], [1, 2, 6, 0]
-    manager = holding([1, 2, 7, *A], [1, 2, 5, *A], first[:-1], num_blocks=16, partial_hits=True, windows=[4])
+    siblings = [1, 2, 7, *ids(1, 40)], [1, 2, 5, *ids(1, 40)], first[:-1]
+    manager = holding(*siblings, num_blocks=30, partial_hits=True, windows=[4])
     with manager.open(first) as one, manager.open(second) as other:
-        press_before(manager, 10, one, other)
+        press_before(manager, 16, one, other)
         assert cached(manager, first, second) == [5, 2]
 
 

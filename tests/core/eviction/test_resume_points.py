@@ -114,7 +114,7 @@ def test_with_full_attention_resume_at_changes_nothing():
     host = Host(recurrent=None)
     with host.open(text(1, 100), resume_at=[0, 40, 100]) as seq:
         assert seq.next_resume_point is None and host.step(seq).ready == [seq]
-    assert host.hit(text(1, 70) + [0]) == 64
+    assert host.hit([*text(1, 70), 0]) == 64
 
 
 @POLICIES
@@ -135,7 +135,7 @@ def test_guesses_take_a_tenth_of_a_full_pool_and_chats_keep_the_rest():
     chats = [text(number, 800) for number in range(1, 101)]
     for chat in chats:
         host.serve(chat)
-    num_kept = sum(host.manager.probe(chat + [0]).num_cached == 800 for chat in chats)
+    num_kept = sum(host.manager.probe([*chat, 0]).num_cached == 800 for chat in chats)
     blocks_each = 50 + 4 + 1  # Its full group, and the window from 16 tokens before its end.
     assert 1800 // blocks_each - 1 <= num_kept <= 1800 // blocks_each + 1
 
@@ -186,7 +186,7 @@ def test_the_turns_of_an_agent_do_not_pile_up_their_points(model, eviction):
     for turn in range(100):  # Their points alone would take more than half of the pool.
         assert host.serve(history) >= (len(history) - 64 - 32 if turn else 0)
         history += text(10 + turn, 64)
-    assert host.hit(idle + [0]) >= 1584
+    assert host.hit([*idle, 0]) >= 1584
 
 
 def test_it_learns_that_a_host_rewrites_more_than_a_template_does(model):

@@ -47,9 +47,9 @@ def test_a_step_ends_at_the_checkpoint_and_the_next_saves_it(host):
 
 def test_a_hit_ends_at_a_checkpoint_and_explain_says_so(host):
     host.serve(PROMPT)
-    assert [host.hit(PROMPT[:length] + [0]) for length in (79, 80, 99)] == [0, 80, 80]
+    assert [host.hit([*PROMPT[:length], 0]) for length in (79, 80, 99)] == [0, 80, 80]
     assert host.hit(PROMPT[:80]) == 0, "a token must be left to compute"
-    why = host.manager.explain(PROMPT[:70] + [0])
+    why = host.manager.explain([*PROMPT[:70], 0])
     assert (why.kind, why.position) == ("checkpoint", 64)
 
 
