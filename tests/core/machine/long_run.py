@@ -15,7 +15,7 @@ from tests.core.machine.world import ACTIONS, World
 def short_distances():
     """Bring resume points close enough together for prompts of a few blocks."""
     with (
-        patch.multiple("prefixkv.core.scheduling.placement", _REPLY_TOKENS=4, _GUESS_GAP=2),
+        patch.multiple("prefixkv.core.scheduling.placement", _REPLY_TOKENS=4, _GUESS_GAP=2, _MIN_TIER_GAP=2),
         patch.multiple("prefixkv.core.eviction.margin", TEMPLATE_TOKENS=2, _NUM_TURNS=4, _REVIEW_EVERY=2),
     ):
         yield
@@ -26,6 +26,7 @@ def large_scale_paths():
     """Send small cases down the code paths that are otherwise taken only by large ones."""
     limits = {f"values.arrays._FEW_{name}": value for name, value in [("BLOCKS", 0), ("ROWS", 0), ("ITEMS", 1)]}
     limits |= {"scheduling.dense_tables._COPY_BYTES": 0, "scheduling.dense_tables._EXACT_WIDTH": 2}
+    limits |= {"eviction.passed._FEW_UNCHECKED": 0}
     with ExitStack() as stack:
         for name, value in limits.items():
             stack.enter_context(patch(f"prefixkv.core.{name}", value))

@@ -30,7 +30,10 @@ class ResumePoint:
     It lies at the start of `column`. Without recurrent state, it can also cover the starts from `first_column` on.
     """
 
-    __slots__ = ("checkpoint", "column", "first_column", "node", "prompt_length", "rank", "reason", "turn", "used_at")
+    __slots__ = (
+        "checkpoint", "column", "first_column", "is_warm_up", "node", "prompt_length", "rank", "reason", "turn",
+        "used_at",
+    )  # fmt: skip
 
     def __init__(self, node: Node, column: int) -> None:
         self.node: Node | None = node  # It has the column before. `None` once the point is gone.
@@ -39,6 +42,7 @@ class ResumePoint:
         self.reason = Reason.GUESS
         self.prompt_length = 0  # Of the request at whose turn's end it is, if any,
         self.turn = 0  # and how many turns of its conversation came before that.
+        self.is_warm_up = False  # Whether that was a first turn, and got no reply.
         self.used_at = 0
         self.rank: object = None  # Its entry in the order of eviction.
 

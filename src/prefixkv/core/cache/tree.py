@@ -263,7 +263,8 @@ class RadixTree:
         upper.children.clear()
         if self._needs_points:
             _set_points(lower, [*upper.points, *lower.points])
-            upper.replaced_by = lower
+            # What still refers to it needs only to find its place, and should not keep its arrays alive.
+            upper.replaced_by, upper.tokens, upper.table = lower, array("I"), upper.table.columns(0, 0)
             self.loose_ends.pop(upper, None)
 
     def _link(self, parent: Node, child: Node, key: bytes) -> None:

@@ -22,6 +22,7 @@ from prefixkv.core.eviction.queue import WaitQueue
 _GUESS_SHARE = 0.1  # Of the pool.
 _MAX_SEARCHED_CHILDREN = 4  # The end of a node with more is taken for a resume point.
 _MIN_SCANNED_COLUMNS = 256
+_FEW_UNCHECKED = 64
 
 
 class _Guess(NamedTuple):
@@ -37,6 +38,7 @@ class PassedBlocks:
         self._tree, self._groups, self._queue = tree, tree.groups, queue
         # The columns to look at, oldest first: from (a path's last node, a local kind, the end column) to the first.
         self.unchecked: OrderedDict[tuple[Node, int, int], int] = OrderedDict()
+        self._max_unchecked = _FEW_UNCHECKED
         self._guesses: deque[_Guess] = deque()
         self._num_guessed = 0
         # With recurrent state, blocks are of no use without a checkpoint.
@@ -45,7 +47,8 @@ class PassedBlocks:
     def note_passed(self, last: Node, first_query: int, end_query: int, prompt_length: int) -> None:
         """A sequence on the path to `last` has released what it passed between these two queries."""
         if first_query < prompt_length and self._max_guessed:
-            guess = _Guess(last, first_query, first_query := min(end_query, prompt_length))
+            guess = _Guess(last, first_query, min(end_query, prompt_length))
+            first_query = guess.end_query
             if count := self._count(guess):
                 self._guesses.append(guess)
                 self._num_guessed += count
@@ -145,8 +148,18 @@ class PassedBlocks:
             if first < end:
                 first = unchecked.pop((last, at, first), first)  # A decoding sequence extends its last entry.
                 unchecked[last, at, end] = min(first, unchecked.get((last, at, end), first))
-        while len(unchecked) > 4 * self._tree.allocator.num_blocks:  # Nothing is being evicted, so they are stale.
-            unchecked.popitem(last=False)
+        if len(unchecked) > self._max_unchecked:
+            self._merge_unchecked()
+
+    def _merge_unchecked(self) -> None:
+        """While nothing is evicted, hits list the same columns again and again, under nodes that have been joined."""
+        entries, unchecked = list(self.unchecked.items()), self.unchecked
+        unchecked.clear()
+        for (last, kind, end), first in entries:
+            last = last.current()
+            if first < (end := min(end, last.end_column)):
+                unchecked[last, kind, end] = min(first, unchecked.get((last, kind, end), first))
+        self._max_unchecked = 2 * len(unchecked) + _FEW_UNCHECKED
 
 
 def _ends_a_lock(node: Node) -> bool:

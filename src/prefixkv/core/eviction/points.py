@@ -116,17 +116,18 @@ class ResumePoints(CacheListener):
         return next((point for point in points if not (spares_awaited and self.is_awaited(point))), None)
 
     def is_awaited(self, point: ResumePoint) -> bool:
-        """Whether it is the last point before the end of a lease, or of a waiting sequence's hit."""
+        """Whether it is the last point of a waiter's hit or of a lease. A lease also keeps the likely ones before."""
         assert point.node is not None
         self._queue.lock_if_awaited(point.node, point.column - 1)
-        unvisited, needs_checkpoint = [point.node], bool(self.tree.groups.recurrent)
+        needs_checkpoint, is_likely = bool(self.tree.groups.recurrent), point.reason > Reason.EARLIER_TURN
+        unvisited = [(point.node, True)]
         while unvisited:
-            node = unvisited.pop()
+            node, is_last = unvisited.pop()
             later = (p for p in node.points if p.column > point.column and (p.checkpoint or not needs_checkpoint))
-            if node.lock_count and not any(later):
-                if node in self._queue.locked_for or self.leases.ends_at(node):
+            if node.lock_count and ((is_last := is_last and not any(later)) or (is_likely and self.leases.all)):
+                if self.leases.ends_at(node) or (is_last and node in self._queue.locked_for):
                     return True
-                unvisited += node.children.values()
+                unvisited += [(child, is_last) for child in node.children.values() if child.lock_count]
         return False
 
     def _first_unawaited(
@@ -160,9 +161,10 @@ class ResumePoints(CacheListener):
         point.rank = None
 
     def _saving_and_cost(self, point: ResumePoint) -> tuple[int, int]:
-        """Count the columns since the last point that is likely to stay, and the blocks that it takes to hit them."""
+        """Count the columns since the last point that is as likely to stay, and the blocks that it takes to hit them."""
         groups, earlier = self.tree.groups, point.node.points_until(point.column - 1) if point.node else ()
-        start = next((p.column for p in earlier if p.reason > Reason.EARLIER_TURN and p.column < point.column), 0)
+        least = max(point.reason, Reason.REPLY)
+        start = next((p.column for p in earlier if p.reason >= least and p.column < point.column), 0)
         saving = point.column - start
         return saving, saving * len(groups.full) + groups.count_point_blocks(point.column, start)
 

@@ -160,6 +160,7 @@ class TierFetcher:
         obtainable.matrix()[tuple(each[fetch.found[0] < table.num_columns] for each in fetch.found)] = 0
         if tree.groups.recurrent:
             length = _last_reachable([column * size for column in fetch.checkpoints], state, obtainable)
+            state.request.num_in_tiers = _longest_resumable(state, obtainable) if tree.groups.count else 0
         else:
             length = _longest_resumable(state, obtainable)
         for each in (table, obtainable):

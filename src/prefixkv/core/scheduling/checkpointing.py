@@ -14,7 +14,7 @@ from prefixkv.core.scheduling.placement import Placement
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.scheduling.working_states import StepStates, WorkingStates
 
-_LOOK_AHEAD = 8  # How many of the next sequences in the list are compared with one that is admitted.
+_LOOK_AHEAD = 32  # How many of the next sequences in the list are compared with one that is admitted.
 
 
 class Checkpointing:

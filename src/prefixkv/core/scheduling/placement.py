@@ -19,8 +19,9 @@ from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.values.arrays import Ints
 
-_REPLY_TOKENS = 192  # Between a reply's checkpoints. Drafts can jump over a few boundaries, and still meet 256.
+_REPLY_TOKENS = 192  # Between a reply's checkpoints. It is under 256, since drafts can jump over a boundary.
 _GUESS_GAP = 128  # The fewest tokens between two guesses.
+_MIN_TIER_GAP = 256  # A request that a tier matches for fewer tokens past a checkpoint is taken for a next turn.
 _TURN_ENDS = (Reason.PROMPT, Reason.REPLY)
 
 
@@ -35,28 +36,33 @@ class Placement:
         self._hit_column = match.num_tokens // size
         self.last_published = self.last_saved = self._hit_column  # The columns of its latest checkpoints.
         self._prompt_column = self._column_before(length - points.margin.tokens)
-        self._prompt_points: list[ResumePoint] = []
-        self._reply_point: ResumePoint | None = None
-        self._branch_point: ResumePoint | None = None
-        self._earlier = _turn_ends_before(match)
-        self._turn = self._earlier[0].turn + 1 if self._earlier else 0
+        own = self._own_points(match)
+        self._prompt_points = [point for point in own if point.reason == Reason.PROMPT]
+        self._reply_point = next((point for point in own if point.reason == Reason.REPLY), None)
+        self._unlikely_point: ResumePoint | None = None  # Its own, though kept only as that of an earlier turn.
+        self._earlier = [point for point in _turn_ends_before(match) if point not in own]
+        self._turn = own[0].turn if own else self._earlier[0].turn + 1 if self._earlier else 0
         self._left_behind: list[ResumePoint] = []  # The last turn's points in what this one does not repeat.
         self._rewrite: tuple[int, int] | None = None  # Of the last turn's prompt, the tokens that it lacks and has.
 
         if groups.recurrent:
-            self.want(max(self._prompt_column, self._hit_column), Reason.PROMPT)
+            if match.num_tokens <= length:
+                self.want(max(self._prompt_column, self._hit_column), Reason.PROMPT)
             if (late := self._column_before(length - margin.TEMPLATE_TOKENS)) > self._hit_column:
                 self.want(late, Reason.EARLIER_TURN if points.margin.is_mostly_wide else Reason.PROMPT)
         else:  # A few more blocks let a request resume anywhere up to the prompt's end.
             is_partial = points.tree.partial_hits
             self.want(groups.count_columns(length) if is_partial else self._column_before(length), Reason.PROMPT)
-        self._want_branch(match)
+        if match.num_equal_columns * size <= length:  # Or else it has come back to its own reply.
+            self._want_branch(match)
+        if (num_in_tiers := holder.request.num_in_tiers) > match.num_equal_columns * size + _MIN_TIER_GAP:
+            self.want(self._column_before(min(num_in_tiers, self._prompt_column * size)), Reason.BRANCH)
         for position in holder.request.resume_at:
             self.want(self._column_before(min(position, length)), Reason.BRANCH)
         for column in points.leases.ends_within(holder, match):
             if self._hit_column < column <= self._prompt_column:
                 self.want(self._column_before(column * size), Reason.BRANCH)
-        if groups.recurrent and not self._earlier:
+        if groups.recurrent and not self._turn:
             self._want_guesses(max(self._hit_column, match.num_equal_columns) * size)
 
     def want(self, column: int, reason: Reason) -> None:
@@ -103,7 +109,7 @@ class Placement:
         if column >= self._prompt_column:
             point.prompt_length, point.turn = self._holder.prompt_length, self._turn
         if reason == Reason.EARLIER_TURN:
-            self._branch_point = point
+            self._unlikely_point = point
         elif reason == Reason.REPLY:
             if self._reply_point is not None and self._reply_point is not point:
                 points.demote(self._reply_point, Reason.GUESS)
@@ -140,6 +146,7 @@ class Placement:
         if own:
             points.count_request(own[0], max(0, end_column - self._hit_column))
         for point in own:
+            point.is_warm_up = not self._turn and len(self._holder.tokens) <= self._holder.prompt_length + 1
             points.use(point)
 
     @property
@@ -149,6 +156,12 @@ class Placement:
     def _column_before(self, position: int) -> int:
         return self._holder.boundary_before(position, self._groups.block_size) // self._groups.block_size
 
+    def _own_points(self, match: PrefixMatch) -> list[ResumePoint]:
+        """List those that it left before a preemption, or that an equal request did, the last first."""
+        points = match.node.points_until(self._hit_column) if match.node else ()
+        late = takewhile(lambda point: point.column >= self._prompt_column, points)
+        return [point for point in late if point.prompt_length == self._holder.prompt_length]
+
     def _want_branch(self, match: PrefixMatch) -> None:
         """Where it leaves what is cached, others may too. But a chat does so at every turn, and never comes back."""
         node, column, size = match.node, match.num_equal_columns, self._groups.block_size
@@ -157,16 +170,23 @@ class Placement:
         others = [node] if column < node.end_column else list(islice(node.children.values(), 2))
         beyond = [p for p in others[0].points if p.first_column > column] if len(others) == 1 else []
         if last_turn := next((p for p in (*self._earlier, *beyond) if p.prompt_length), None):
-            num_rewritten = max(0, last_turn.prompt_length - (column + 1) * size + 1)
-            is_seen = len(others) == 1 or num_rewritten <= margin.TEMPLATE_TOKENS
-            if is_seen and num_rewritten <= min(margin.MAX_TOKENS, column * size // 4):
-                self._rewrite = num_rewritten, column * size
+            self._note_rewrite(last_turn, column, len(others) == 1)
         if self._earlier and len(others) == 1:
             self._left_behind = [] if others[0].children else beyond
             if self._turn == 1:  # It may yet be a second short question on a document.
                 self.want(self._column_before(column * size), Reason.EARLIER_TURN)
         elif others:
             self.want(self._column_before(column * size), Reason.BRANCH)
+
+    def _note_rewrite(self, last_turn: ResumePoint, column: int, is_only_branch: bool) -> None:
+        """It repeats the prompt of `last_turn` up to `column`. Unless it drops too much, it is the next turn."""
+        size = self._groups.block_size
+        num_rewritten = max(0, last_turn.prompt_length - (column + 1) * size + 1)
+        limit = margin.MAX_TOKENS if is_only_branch else margin.TEMPLATE_TOKENS
+        if num_rewritten <= min(limit, column * size // 4):
+            self._rewrite = num_rewritten, column * size
+        if last_turn.is_warm_up and not num_rewritten and self._turn == 1:  # It is a document, and this a question.
+            self._earlier = []
 
     def _want_guesses(self, start: int) -> None:
         """Space guesses by doubling from both ends, since prompts share a preamble, or all but a question."""
@@ -181,8 +201,8 @@ class Placement:
         superseded = [p for p in self._earlier if p.column <= self._prompt_column and p not in self._prompt_points]
         for point in (*self._left_behind, *reversed(superseded)) if superseded else ():
             self._points.demote(point, Reason.EARLIER_TURN)
-        if self._branch_point is not None:
-            self._points.use(self._branch_point)  # It is the likeliest of them to be hit.
+        if self._unlikely_point is not None:
+            self._points.use(self._unlikely_point)  # It is the likeliest of them to be hit.
         if self._rewrite is not None:
             self._points.margin.observe(*self._rewrite)
         self._earlier, self._left_behind, self._rewrite = [], [], None

@@ -127,9 +127,10 @@ class WorkingStates:
             if last is None or save.index in taken:  # A fork and its parent have one state.
                 continue
             taken.add(save.index)
+            need = Need.GUESS if save.reason == Reason.GUESS else Need.CHECKPOINT
             if (point := last.point_at(save.column)) and point.checkpoint:
                 save.placement.keep(last, save.column, save.reason)
-            elif blocks := allocate(self._groups.checkpoint_blocks, Need(save.reason != Reason.GUESS)):
+            elif blocks := allocate(self._groups.checkpoint_blocks, need):
                 step.saves.append((save, blocks))
             else:
                 self._drop(save)
@@ -190,7 +191,8 @@ class WorkingStates:
     def release(self, state: SequenceState) -> None:
         """`state` is about to give up its blocks and its index. The host's state there lasts until that is reused."""
         index, placement, last = state.index, state.placement, state.last_node
-        is_lost = self.lost.pop(state, state) is None
+        is_lost = state in self.lost
+        self.lost.pop(state, None)
         self.forks.pop(state, None)
         drafted = self._drafts_of(state)
         self._drafted.pop(state, None)
