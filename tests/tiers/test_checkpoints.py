@@ -43,3 +43,12 @@ def test_invalidation_reaches_checkpoints_in_a_tier(rig, tier):
     assert host.hit(other) == 24
     host.version += 1
     assert host.serve(stale) == 0 and host.hit(stale) == 24
+
+
+def test_a_branch_that_only_a_tier_shows_gets_a_checkpoint(rig, tmp_path):
+    host, document = rig(128, store=tmp_path, recurrent=STATE), ids(1, 300)
+    hits = []
+    for question in (1001, 1002, 1003):
+        hits.append(host.serve(document + [question] * 40))
+        host.evict_all()
+    assert hits == [0, 0, 300]

@@ -214,3 +214,68 @@ def test_a_lease_keeps_the_point_at_its_end(model, eviction):
         return host.hit(text(1, 640) + text(3, 20))
 
     assert (hit_after_pressure(False), hit_after_pressure(True)) == (0, 640)
+
+
+def serve_other_chats(host, count, first=200):
+    for number in range(first, first + count):
+        host.serve(text(number, 100), [1])
+        host.serve(text(number, 200), [1])
+
+
+@POLICIES
+@pytest.mark.parametrize("upset", ["preempt", "abort", "truncate"])
+def test_a_sequence_that_resumes_in_its_reply_keeps_its_prompts_point(model, eviction, upset):
+    host, prompt = Host(600, eviction=eviction, **model), text(1, 800)
+    host.fill()
+    with host.start(prompt + MARKER) as seq:
+        for token in text(2, 260):
+            seq.append(token)
+            host.step(seq)
+        seq.append(1)
+        if upset == "abort":
+            host.manager.plan([seq]).abort()
+        else:
+            seq.preempt() if upset == "preempt" else seq.truncate(len(seq) - 5)
+        host.compute(seq)
+    serve_other_chats(host, 8)
+    assert host.hit(prompt + text(3, 50)) >= 784
+
+
+@pytest.mark.parametrize(("reply", "is_kept"), [([], True), ([1, 2], False)])
+def test_a_prompt_that_got_no_reply_is_a_warm_up_and_keeps_its_point_after_a_question(reply, is_kept):
+    host, document = Host(600), text(1, 805)
+    host.fill()
+    host.serve(document, reply)
+    host.serve(document + text(2, 100))
+    serve_other_chats(host, 8)
+    assert host.hit(document + text(3, 100)) == 784 * is_kept
+
+
+def test_a_point_that_the_host_asks_for_is_worth_all_before_it_though_the_prompts_point_is_near():
+    host, document = Host(2000, recurrent=Recurrent(32)), text(1, 1605)
+    host.fill(1600)
+    host.serve(document, [1, 2], resume_at=[1605])
+    for number in range(200, 206):
+        host.serve(text(number, 1600))
+    assert host.hit(document + text(3, 100)) == 1600
+
+
+@pytest.mark.parametrize(("is_leased", "cached"), [(True, 784), (False, 0)])
+def test_a_lease_on_a_chat_keeps_the_point_before_its_reply_too(is_leased, cached):
+    host, prompt, reply = Host(200), text(1, 800), text(2, 260)
+    host.serve(prompt + MARKER, reply)
+    if is_leased:
+        host.manager.retain(prompt + MARKER + reply)
+    for round_ in range(12):
+        host.fill(first=1000 + 100 * round_)
+    assert host.hit(prompt + text(3, 50)) == cached
+
+
+def test_hits_that_evict_nothing_leave_no_growing_list_of_passed_blocks():
+    manager, prompt = BlockManager(1000, 4, windows=(None, 8)), ids(1, 100)
+    for _ in range(1000):
+        with start(manager, prompt) as seq:
+            seq.append([1] * 8)
+            run(manager, seq)
+        warm(manager, prompt + [2] * 30)
+    assert 0 < len(manager._parts.holders.points.passed.unchecked) < 200

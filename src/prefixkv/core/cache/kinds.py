@@ -144,7 +144,8 @@ def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]
         check_type("each of groups", kind, GroupKind)
         if type(kind).__module__ != __name__:
             _check_own_kind(kind)
-    check_int(f"the number of {name}", len(kinds), 0 if is_recurrent else 1, MAX_GROUPS)
+    hint = "" if kinds else ", without recurrent layers,"
+    check_int(f"the number of {name}{hint}", len(kinds), 0 if is_recurrent else 1, MAX_GROUPS)
     return kinds
 
 
