@@ -218,8 +218,8 @@ def test_a_lease_keeps_the_point_at_its_end(model, eviction):
 
 def serve_other_chats(host, count, first=200):
     for number in range(first, first + count):
-        host.serve(text(number, 100), [1])
-        host.serve(text(number, 200), [1])
+        host.serve(text(number, 100), [1, 2])
+        host.serve(text(number, 200), [1, 2])
 
 
 @POLICIES
@@ -272,10 +272,8 @@ def test_a_lease_on_a_chat_keeps_the_point_before_its_reply_too(is_leased, cache
 
 
 def test_hits_that_evict_nothing_leave_no_growing_list_of_passed_blocks():
-    manager, prompt = BlockManager(1000, 4, windows=(None, 8)), ids(1, 100)
-    for _ in range(1000):
-        with start(manager, prompt) as seq:
-            seq.append([1] * 8)
-            run(manager, seq)
-        warm(manager, prompt + [2] * 30)
+    manager = BlockManager(1000, 16, windows=(None, 128))
+    for _ in range(500):
+        warm(manager, text(1, 400))
+        warm(manager, text(1, 460))
     assert 0 < len(manager._parts.holders.points.passed.unchecked) < 200
