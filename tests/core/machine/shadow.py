@@ -30,7 +30,7 @@ class Truth:
     sure_limit: float = math.inf  # Drafts and a cut span can keep a hit from going further.
     unknown: list = field(default_factory=list)
     resume_at: tuple = ()
-    drafts: frozenset = frozenset()  # The positions of those that have not been rejected.
+    drafts: frozenset = frozenset()  # The positions of those that are neither rejected nor committed.
     prints: list = field(default_factory=list)
     epochs: Counter = field(default_factory=Counter)
 

@@ -378,9 +378,9 @@ class World:
             cached = self.survey_cache()
             for seq, truth in self.live.items():
                 # One that has lost its recurrent state holds nothing once its last open step has ended.
-                truth.most_computed = max(
-                    truth.most_computed, planned[seq] if seq.num_pending == len(seq) else seq.num_computed
-                )
+                reached = planned[seq] if seq.num_pending == len(seq) else seq.num_computed
+                truth.most_computed = max(truth.most_computed, reached)
+                truth.drafts = frozenset(position for position in truth.drafts if position >= reached)
                 if truth.store and self.caches:
                     end = min([seq.num_computed, *truth.unknown])
                     assert end <= len(truth.prints), "a token counts as computed that never ran"
