@@ -10,7 +10,6 @@ leaf. Those of the latest prompts are also kept as *guesses*, since a second que
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
@@ -130,10 +129,10 @@ class PassedBlocks:
         return self._groups.count_passed(guess.end_query) - self._groups.count_passed(guess.first_query)
 
     def _give_up_oldest(self, num_blocks: int) -> None:
-        """Give up so many blocks of the oldest guess, from its front: a question comes after its document."""
+        """Give up about so many blocks of the oldest guess, from its front: a question comes after its document."""
         last, first, end = self._guesses.popleft()
-        count_passed = self._groups.count_passed
-        cut = bisect_left(range(end), count_passed(first) + num_blocks, first, key=count_passed)
+        groups = self._groups
+        cut = min(end, groups.next_release_position(first) + (num_blocks - 1) // len(groups.local) * groups.block_size)
         self._num_guessed -= self._count(_Guess(last, first, cut))
         self._check_later(last, first, cut)
         if cut < end:

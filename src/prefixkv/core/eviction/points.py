@@ -62,7 +62,8 @@ class ResumePoints(CacheListener):
 
     def use(self, point: ResumePoint, reason: Reason = Reason.GUESS) -> None:
         """Start its lifetime afresh, if it is still there."""
-        if point.node is not None:
+        is_fresh = point.rank is not None and point.used_at == self._clock and reason <= point.reason
+        if point.node is not None and not is_fresh:
             point.used_at = self._clock
             self._rank(point, max(point.reason, reason))
 

@@ -119,7 +119,6 @@ class Placement:
                 point.first_column = min(point.first_column, self._prompt_column)
             self._prompt_points.append(point)
             self._demote_earlier_turn()
-            points.use(point)
 
     def keep_reached(self, last: Node) -> None:
         """Keep the wanted points on the path to `last` that need no checkpoint to be saved."""
