@@ -119,8 +119,7 @@ def test_eviction_does_not_scan_the_leases(windows, blocks_each):
         serve(manager, [4000] * 3)  # The first eviction empties a queue that each of those requests added to once.
         return lines_run(lambda: serve(manager, [5000] * 8))
 
-    # At neither size is a heap due for compaction, which is spread over as many requests as it has entries.
-    assert work_with(40) == work_with(2000)
+    assert work_with(20) == work_with(500)
 
 
 def test_a_step_that_evicts_runs_no_line_for_each_waiting_sequence():

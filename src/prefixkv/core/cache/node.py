@@ -31,8 +31,8 @@ class ResumePoint:
     """
 
     __slots__ = (
-        "checkpoint", "column", "first_column", "is_warm_up", "node", "prompt_length", "rank", "reason", "turn",
-        "used_at",
+        "checkpoint", "column", "expires_at", "first_column", "is_warm_up", "node", "prompt_length", "rank", "reason",
+        "turn", "used_at",
     )  # fmt: skip
 
     def __init__(self, node: Node, column: int) -> None:
@@ -43,8 +43,8 @@ class ResumePoint:
         self.prompt_length = 0  # Of the request at whose turn's end it is, if any,
         self.turn = 0  # and how many turns of its conversation came before that.
         self.is_warm_up = False  # Whether that was a first turn, and got no reply.
-        self.used_at = 0
-        self.rank: object = None  # Its entry in the order of eviction.
+        self.used_at = self.expires_at = 0
+        self.rank: tuple[int, int, ResumePoint] | None = None  # Its entry in the order of eviction.
 
 
 class Node(Content):

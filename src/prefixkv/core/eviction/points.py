@@ -27,7 +27,7 @@ _EARLIER_TURNS_SHARE, _MIN_EARLIER_TURNS = 1 / 256, 4
 _MIN_LIFETIME, _MAX_LIFETIME = 1 / 8, 8  # In turnovers.
 _MEMORY = 2  # The turnovers over which the typical point is averaged.
 
-_Rank = tuple[int, int, ResumePoint]  # The end of its lifetime, a serial number, and the point.
+_Rank = tuple[int, int, ResumePoint]  # The earliest end of its lifetime, a serial number, and the point.
 
 
 class ResumePoints(CacheListener):
@@ -99,8 +99,10 @@ class ResumePoints(CacheListener):
         while self._ranks and self._ranks[0][0] <= self._clock:
             point = (rank := heapq.heappop(self._ranks))[2]
             if point.rank is rank:
-                self._rank(point, point.reason)  # It saves more if the point before it has gone.
-                if self._lifetime_end(point) <= self._clock:
+                if point.expires_at <= self._clock:  # It saves more by now if the point before it has gone.
+                    point.expires_at = self._lifetime_end(point)
+                self._push(point)
+                if point.expires_at <= self._clock:
                     if not self.is_awaited(point):
                         return point
                     self.use(point)
@@ -141,6 +143,7 @@ class ResumePoints(CacheListener):
         return None
 
     def _rank(self, point: ResumePoint, reason: Reason) -> None:
+        rank = point.rank
         self._unrank(point)
         point.reason = reason
         if reason == Reason.GUESS:
@@ -149,11 +152,16 @@ class ResumePoints(CacheListener):
             self._earlier_turns[point] = num_blocks = self.tree.groups.count_point_blocks(point.column, 0)
             self._earlier_turn_blocks += num_blocks
         else:
-            if len(self._ranks) > 2 * self._num_ranked:
-                self._ranks = sorted(rank for rank in self._ranks if rank[2].rank is rank)
-            point.rank = rank = self._lifetime_end(point), next(self._serial), point
-            heapq.heappush(self._ranks, rank)
+            point.rank, point.expires_at = rank, self._lifetime_end(point)
             self._num_ranked += 1
+            if rank is None or point.expires_at < rank[0]:  # An entry that is too early is moved when it comes up.
+                self._push(point)
+
+    def _push(self, point: ResumePoint) -> None:
+        if len(self._ranks) > 2 * self._num_ranked:
+            self._ranks = sorted(rank for rank in self._ranks if rank[2].rank is rank)
+        point.rank = rank = point.expires_at, next(self._serial), point
+        heapq.heappush(self._ranks, rank)
 
     def _unrank(self, point: ResumePoint) -> None:
         self._guesses.pop(point, None)
