@@ -170,7 +170,7 @@ class ResumePoints(CacheListener):
         point.rank = None
 
     def _saving_and_cost(self, point: ResumePoint) -> tuple[int, int]:
-        """Count the columns since the last point that is as likely to stay, and the blocks that it takes to hit them."""
+        """Count the columns since the last point that is as likely to stay, and the blocks that a hit on them takes."""
         groups, earlier = self.tree.groups, point.node.points_until(point.column - 1) if point.node else ()
         least = max(point.reason, Reason.REPLY)
         start = next((p.column for p in earlier if p.reason >= least and p.column < point.column), 0)
