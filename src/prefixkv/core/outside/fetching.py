@@ -158,11 +158,11 @@ class TierFetcher:
         tree, table, size = self._parts.tree, self._published(state), self._block_size
         obtainable = table.columns(0, table.num_columns)
         obtainable.matrix()[tuple(each[fetch.found[0] < table.num_columns] for each in fetch.found)] = 0
+        length = _longest_resumable(state, obtainable) if tree.groups.count else NEVER
         if tree.groups.recurrent:
-            length = _last_reachable([column * size for column in fetch.checkpoints], state, obtainable)
-            state.request.num_in_tiers = _longest_resumable(state, obtainable) if tree.groups.count else 0
-        else:
-            length = _longest_resumable(state, obtainable)
+            state.request.num_in_tiers = length if tree.groups.count else 0
+            positions = [column * size for column in fetch.checkpoints]
+            length = _last_reachable(positions, min(length, state.max_hit_length), obtainable)
         for each in (table, obtainable):
             each.keep_for(length, keep_last=not tree.groups.full)  # The tree has no leaf without a block.
         missing, known = ((table.matrix() == HOLE) & (obtainable.matrix() != HOLE)).nonzero(), without(table.ids, HOLE)
@@ -199,9 +199,8 @@ class TierFetcher:
         return True
 
 
-def _last_reachable(positions: list[int], state: SequenceState, table: BlockTable) -> int:
-    """Find the last of `positions` at which `state` can resume with the blocks of `table`, given a checkpoint."""
-    limit = min(state.max_hit_length, _longest_resumable(state, table) if table.groups.count else NEVER)
+def _last_reachable(positions: list[int], limit: int, table: BlockTable) -> int:
+    """Find the last of `positions`, up to `limit`, at which a checkpoint and the blocks of `table` allow a hit."""
     return next((each for each in reversed(positions) if each <= limit and table.has_blocks_for(each)), 0)
 
 

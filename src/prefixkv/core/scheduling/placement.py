@@ -169,23 +169,18 @@ class Placement:
         others = [node] if column < node.end_column else list(islice(node.children.values(), 2))
         beyond = [p for p in others[0].points if p.first_column > column] if len(others) == 1 else []
         if last_turn := next((p for p in (*self._earlier, *beyond) if p.prompt_length), None):
-            self._note_rewrite(last_turn, column, len(others) == 1)
+            num_rewritten = max(0, last_turn.prompt_length - (column + 1) * size + 1)
+            limit = margin.MAX_TOKENS if len(others) == 1 else margin.TEMPLATE_TOKENS
+            if num_rewritten <= min(limit, column * size // 4):  # One that drops more is no next turn.
+                self._rewrite = num_rewritten, column * size
+            if last_turn.is_warm_up and not num_rewritten and self._turn == 1:  # That was a document, not a turn.
+                self._earlier = []
         if self._earlier and len(others) == 1:
             self._left_behind = [] if others[0].children else beyond
             if self._turn == 1:  # It may yet be a second short question on a document.
                 self.want(self._column_before(column * size), Reason.EARLIER_TURN)
         elif others:
             self.want(self._column_before(column * size), Reason.BRANCH)
-
-    def _note_rewrite(self, last_turn: ResumePoint, column: int, is_only_branch: bool) -> None:
-        """It repeats the prompt of `last_turn` up to `column`. Unless it drops too much, it is the next turn."""
-        size = self._groups.block_size
-        num_rewritten = max(0, last_turn.prompt_length - (column + 1) * size + 1)
-        limit = margin.MAX_TOKENS if is_only_branch else margin.TEMPLATE_TOKENS
-        if num_rewritten <= min(limit, column * size // 4):
-            self._rewrite = num_rewritten, column * size
-        if last_turn.is_warm_up and not num_rewritten and self._turn == 1:  # It is a document, and this a question.
-            self._earlier = []
 
     def _want_guesses(self, start: int) -> None:
         """Space guesses by doubling from both ends, since prompts share a preamble, or all but a question."""
