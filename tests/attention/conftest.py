@@ -9,7 +9,7 @@ import math
 import pytest
 import torch
 
-from prefixkv.attention import _ops
+from prefixkv.attention import backend
 from prefixkv.attention._cpu import dispatch
 from tests.attention.cases import INTERPRETED, Target
 
@@ -23,9 +23,26 @@ if torch.cuda.is_available() and not INTERPRETED:
 @pytest.fixture(autouse=True)
 def _forget_schedules():
     """Tests change how the CPU back end routes a step, which a remembered schedule would hide."""
-    _ops._recent.clear()
+    backend._recent.clear()
     yield
-    _ops._recent.clear()
+    backend._recent.clear()
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def _patch_triton_once(monkeypatch):
+    """The interpreter patches all of Triton's language again at each call in a kernel, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    patched, launch = set(), interpreter.GridExecutor.__call__
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__ not in patched:
+            patched.add(function.fn.__module__)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*arguments, **options)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: (patched.clear(), launch(*a, **k))[1])
 
 
 @pytest.fixture(params=_NAMES)

@@ -32,7 +32,7 @@ def good():
         ({"q": torch.zeros(4, 4, 32, device="meta")}, InvalidValueError, "q is on meta, but the cache is on cpu"),
         ({"v_cache": torch.zeros(3, 16, 2, 32)}, InvalidValueError, r"v_cache must have shape \[4, 16, 2, v_dim\]"),
         ({"v_cache": torch.zeros(4, 16, 2, 32).half()}, InvalidTypeError, "v_cache must have dtype torch.float32"),
-        ({"v_cache": torch.zeros(4, 16, 2, 512)}, InvalidValueError, "head size 512, and the limit is 256"),
+        ({"v_cache": torch.zeros(4, 16, 2, 577)}, InvalidValueError, "head size 577, and the limit is 576"),
         ({"v_cache": torch.zeros(4, 16, 2, 0)}, InvalidValueError, "v_cache is empty"),
         ({"k_cache": torch.zeros(4, 16, 2, 64)[..., ::2]}, InvalidValueError, "last axis of k_cache"),
         ({"block_tables": torch.zeros(2, 3)}, InvalidTypeError, "block_tables must have dtype torch.int32"),

@@ -11,6 +11,7 @@ import torch
 from prefixkv import BlockManager
 from prefixkv.attention import paged_attention
 from prefixkv.errors import InvalidValueError
+from prefixkv.pool import view_blocks
 from prefixkv.tiers._device import Device
 from tests.attention.cases import Case, assert_close
 from tests.pool.host import KV_HEADS, make_pool
@@ -97,9 +98,9 @@ def test_tier_copies_wait_for_the_cuda_kernels_before_them(pinned):
     device = Device(pool)
     rows = device.allocate(2) if pinned else np.empty((2, device.block_bytes), np.uint8)
     assert torch.from_numpy(rows).is_pinned() == pinned
-    data = torch.randint(1, 256, pool._bytes.shape, dtype=torch.uint8, device="cuda")
+    data = torch.randint(1, 256, view_blocks(pool).shape, dtype=torch.uint8, device="cuda")
     torch.cuda._sleep(10**8)  # a copy that did not wait would read zeros
-    pool._bytes.copy_(data)
+    view_blocks(pool).copy_(data)
     device.follow_caller()
     device.read(zip([7, 2], rows))
     expected = pool.read_blocks([7, 2])

@@ -65,7 +65,7 @@ def test_page_layouts():
         ({"num_blocks": 0}, InvalidValueError, "num_blocks must be from 1"),
         ({"block_size": 16.0}, InvalidTypeError, "block_size must be an int"),
         ({"num_layers": True}, InvalidTypeError, "num_layers must be an int"),
-        ({"head_dim": 512}, InvalidValueError, "head_dim must be from 1 to 256"),
+        ({"head_dim": 577}, InvalidValueError, "head_dim must be from 1 to 576"),
         ({"num_query_heads": 5}, InvalidValueError, "5 query heads are not a positive multiple of 2"),
         ({"layer_windows": [None]}, InvalidValueError, "1 entries for 2 layers"),
         ({"layer_windows": []}, InvalidValueError, "layer_windows is empty"),

@@ -164,7 +164,7 @@ def test_a_pickled_read_only_layout_and_an_empty_step(where, recwarn):
     [
         ({"block_size": 8}, None, "this pool's block_size=4"),
         ({"windows": (None, 8)}, None, r"windows=\(None,\)"),
-        ({"groups": [Stepped(4)]}, None, "only full attention and windows"),
+        ({"groups": [Stepped(4)]}, None, r"has block_size=4 and groups=\(Stepped\(size=4\),\): build"),
         ({"num_blocks": 500}, None, "this pool's num_blocks=5"),
         ({}, (16, 1, 5), "needs max_tokens=17, but its buffers have max_tokens=16"),
         ({}, (17, 1, 4), "needs max_blocks=5"),

@@ -7,7 +7,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from prefixkv._checks import check_int, check_number
+from prefixkv._checks import check_int, check_number, check_type
 from prefixkv.attention import _ops  # noqa: F401  (registers the ops)
 from prefixkv.attention.backend import QUERY_DTYPES
 from prefixkv.attention.tensors import (
@@ -40,6 +40,7 @@ def write_kv(
         k, v: `[T, kv_heads, dim]` and `[T, kv_heads, v_dim]`; fp32, fp16 or bf16.
         k_cache, v_cache: `[blocks, block_size, kv_heads, dim]` and `[..., v_dim]`, with any strides on the first
             three axes. Their dtype is that of `k` or a narrower one, such as `float8_e4m3fn` or `float8_e5m2`.
+            For latent attention `v_cache` is `k_cache[..., :v_dim]`, and then only `k` is stored.
         slots: `[T]`, int64 or int32: `block * block_size + offset`. A negative slot writes nothing.
         k_scale, v_scale: the caches get `k / k_scale` and `v / v_scale`, clamped to the range of an fp8 cache.
         backend: `"auto"`, `"triton"`, `"cpu"` or `"reference"`.
@@ -66,6 +67,7 @@ def paged_attention(
     alibi_slopes: Tensor | None = ..., k_scale: float = ..., v_scale: float = ...,
     shared_prefixes: SharedPrefixes | Tensor | None = ..., out: Tensor | None = ...,
     return_lse: Literal[False] = ..., backend: str = ...,
+    chunk: int | None = ..., visible_until: Tensor | None = ..., batch_invariant: bool = ...,
 ) -> Tensor: ...  # fmt: skip
 
 
@@ -76,6 +78,7 @@ def paged_attention(
     alibi_slopes: Tensor | None = ..., k_scale: float = ..., v_scale: float = ...,
     shared_prefixes: SharedPrefixes | Tensor | None = ..., out: Tensor | None = ...,
     return_lse: Literal[True], backend: str = ...,
+    chunk: int | None = ..., visible_until: Tensor | None = ..., batch_invariant: bool = ...,
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
 
@@ -98,6 +101,9 @@ def paged_attention(
     out: Tensor | None = None,
     return_lse: bool = False,
     backend: str = "auto",
+    chunk: int | None = None,
+    visible_until: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Causal attention of packed queries over paged keys and values, which already include the queries' own.
 
@@ -118,11 +124,17 @@ def paged_attention(
         alibi_slopes: `[heads]`: after the cap, a score falls by its slope times the distance to the key.
         k_scale, v_scale: the scales that `write_kv` was given.
         shared_prefixes: the step's `layout.shared_prefixes()`, to read blocks that decoding sequences share once.
-            Under CUDA graphs or `torch.compile`, pass its `.table` as a tensor on the device. Unused with `window`.
+            Under CUDA graphs or `torch.compile`, pass its `.table` as a tensor on the device. Unused with
+            `window`, `chunk` or `batch_invariant`.
         out: `[T, heads, v_dim]` with the dtype of `q`, to fill and return.
         return_lse: also return the natural log of each softmax's denominator, sink included: fp32 `[T, heads]`,
             and `-inf` for padding.
         backend: `"auto"`, `"triton"`, `"cpu"` or `"reference"`.
+        chunk: a query at position p sees no key before `p - p % chunk`. Blocks before that are not read.
+        visible_until: `[T]`: row t sees the keys before this position, in place of those up to its own. It is at
+            most the sequence's length. A row that is left with no key is padding.
+        batch_invariant: a row's bits depend only on its query, its position and the keys that it sees, and not on
+            the rest of the batch or on how its sequence was cut into steps.
 
     Returns:
         `[T, heads, v_dim]` with the dtype of `q`, or that and the log-sum-exp.
@@ -144,6 +156,9 @@ def paged_attention(
     check_tensor("query_start", query_start, (sequences + 1,), INDEX_DTYPES, device)
     check_per_head("sinks", sinks, heads, device)
     check_per_head("alibi_slopes", alibi_slopes, heads, device)
+    if visible_until is not None:
+        check_tensor("visible_until", visible_until, (tokens,), INDEX_DTYPES, device)
+    check_type("batch_invariant", batch_invariant, bool)
     if isinstance(shared_prefixes, SharedPrefixes):
         shared_prefixes = torch.tensor(shared_prefixes.table, device="cpu").to(device, non_blocking=True)
     if shared_prefixes is not None:
@@ -172,5 +187,8 @@ def paged_attention(
         check_number("k_scale", k_scale),
         check_number("v_scale", v_scale),
         backend,
+        None if chunk is None else check_int("chunk", chunk, 1),
+        visible_until,
+        batch_invariant,
     )
     return out if lse is None else (out, lse)

@@ -5,28 +5,11 @@
 
 from __future__ import annotations
 
-from collections import deque
-
 import torch
 from torch import Tensor
 
-from prefixkv.attention.backend import Attender, Cache, Scoring, Tables, choose, load
-
-# The last few CPU schedules, by everything that they depend on. Every layer of a step passes the same tables.
-_recent: deque[tuple[object, Attender]] = deque(maxlen=8)
-
-
-def _attender(backend: str, tables: Tables, cache: Cache, tokens: int, window: int | None) -> Attender:
-    if backend != "cpu":
-        return load(backend).Attend(tables, cache, tokens, window)
-    values = [None if table is None else (table.dtype, table.shape, table.numpy().tobytes()) for table in tables]
-    key = tokens, window, cache.k.shape, cache.v_dim, cache.dtype, torch.get_num_threads(), values
-    for known, attend in tuple(_recent):
-        if known == key:
-            return attend
-    attend = load(backend).Attend(tables, cache, tokens, window)
-    _recent.appendleft((key, attend))
-    return attend
+from prefixkv.attention.backend import Cache, Queries, Scoring, Tables, attender, choose, load
+from prefixkv.attention.mask import Mask
 
 
 def _write_kv(
@@ -54,10 +37,13 @@ def _paged_attention(
     k_scale: float,
     v_scale: float,
     backend: str,
+    chunk: int | None = None,
+    visible_until: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> None:
     cache = Cache(k_cache, v_cache, k_scale, v_scale)
-    tables = Tables(block_tables, query_start, seq_lens, shared)
-    attend = _attender(choose(backend, q.device), tables, cache, q.shape[0], window)
+    tables, mask = Tables(block_tables, query_start, seq_lens, shared), Mask(window, chunk, visible_until)
+    attend = attender(choose(backend, q.device), Queries(q.shape[0], tables, mask, batch_invariant), cache)
     attend(q, cache, Scoring(scale, softcap, sinks, alibi_slopes), out, lse)
 
 
@@ -67,4 +53,4 @@ for _name, _op, _mutated in (
 ):
     torch.library.define(_name, torch.library.infer_schema(_op, mutates_args=_mutated))
     torch.library.impl(_name, "default", _op)
-    torch.library.register_fake(_name, lambda *args: None)
+    torch.library.register_fake(_name, lambda *args, **options: None)

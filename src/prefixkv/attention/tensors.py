@@ -9,7 +9,7 @@ from prefixkv.attention.backend import BACKENDS, FP8_DTYPES, QUERY_DTYPES
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 INDEX_DTYPES = (torch.int32, torch.int64)
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
 
 
 def check_tensor(

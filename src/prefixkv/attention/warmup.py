@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from prefixkv.attention import _reference
-from prefixkv.attention.backend import Backend, Cache, Scoring, Tables, load
+from prefixkv.attention.backend import Backend, Cache, Queries, Scoring, Tables, load
+from prefixkv.attention.mask import Mask
 from prefixkv.core.scheduling.sharing import find_shared_prefixes
 from prefixkv.errors import InvariantError
 
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_PREFIX = 130  # tokens that the test's sequences share: a few tiles of keys
+_PREFIX = 260  # tokens that the test's sequences share: enough for the keys to be split
 
 
-def warm_up(name: str, caches: list[Cache], dtype: torch.dtype, heads: int) -> None:
-    """After this, no call with queries of `dtype` and one of a pool's `caches` compiles. They are not written.
+def warm_up(name: str, cache: Cache, dtype: torch.dtype, heads: int) -> None:
+    """After this, no call with queries of `dtype` and a cache of this `form` compiles. `cache` is not written.
 
     Raises:
         InvariantError: if the back end disagrees with the reference.
@@ -26,17 +27,21 @@ def warm_up(name: str, caches: list[Cache], dtype: torch.dtype, heads: int) -> N
     backend = load(name)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         if hasattr(backend, "precompile"):
-            # With odd sizes the layers' addresses can differ in alignment, which kernels are compiled for.
-            for cache in {(cache.k.data_ptr() % 16, cache.v.data_ptr() % 16): cache for cache in caches}.values():
-                backend.precompile(cache, dtype)
+            backend.precompile(cache, dtype)
         for queries in ([1, 1, 1], [1, 70, 1, 3]):
-            _compare(name, backend, caches[0], dtype, heads, queries)
+            _compare(name, backend, cache, dtype, heads, queries)
 
 
-def _like(pages: Tensor, blocks: int, device: torch.device) -> Tensor:
-    """A few empty blocks with the strides of `pages`, since kernels are compiled for their strides."""
-    memory = torch.empty(blocks * pages.stride(0), dtype=pages.dtype, device=device).zero_()
-    return memory.as_strided((blocks, *pages.shape[1:]), pages.stride())
+def _like(cache: Cache, blocks: int, device: torch.device) -> Cache:
+    """A few empty blocks of the same `form`, so that the kernels that are checked are those that will run."""
+
+    def empty(pages: Tensor) -> Tensor:
+        offset = pages.data_ptr() % 16 // pages.element_size()
+        memory = torch.empty(offset + blocks * pages.stride(0), dtype=pages.dtype, device=device).zero_()
+        return memory.as_strided((blocks, *pages.shape[1:]), pages.stride(), offset)
+
+    k = empty(cache.k)
+    return Cache(k, k[..., : cache.v_dim] if cache.is_latent else empty(cache.v), 0.5, 2.0)
 
 
 def _compare(name: str, backend: Backend, cache: Cache, dtype: torch.dtype, heads: int, queries: list[int]) -> None:
@@ -66,10 +71,7 @@ def _compare(name: str, backend: Backend, cache: Cache, dtype: torch.dtype, head
     arrays = [torch.from_numpy(array).int() for array in (blocks, query_start, seq_lens, shared)]
 
     num_blocks = common + len(queries) * own
-    ours, theirs = (
-        Cache(_like(cache.k, num_blocks, where), _like(cache.v, num_blocks, where), 0.5, 2.0)
-        for where in (device, torch.device("cpu"))
-    )
+    ours, theirs = (_like(cache, num_blocks, where) for where in (device, torch.device("cpu")))
     slots = torch.randperm(num_blocks * size, generator=generator, device="cpu")
     k, v = random(len(slots), cache.kv_heads, cache.dim), random(len(slots), cache.kv_heads, cache.v_dim)
     backend.Write(slots.to(device), ours)(k.to(device), v.to(device), ours)
@@ -78,10 +80,12 @@ def _compare(name: str, backend: Backend, cache: Cache, dtype: torch.dtype, head
     expect("write_kv", ours.v, theirs.v)
 
     q, scale = random(sum(queries), heads, cache.dim), cache.dim**-0.5
-    for window, scoring in ((None, Scoring(scale)), (100, Scoring(scale, 5.0, random(heads), random(heads) / 64))):
+    plain, biased = Scoring(scale), Scoring(scale, 5.0, random(heads), random(heads) / 64)
+    two_way = Mask(100, 150, torch.from_numpy(seq_lens.repeat(queries)).int())
+    for mask, scoring, batch_invariant in ((Mask(), plain, False), (two_way, biased, False), (Mask(), plain, True)):
         expected = q.new_empty((len(q), heads, cache.v_dim))
         got = torch.full_like(expected, torch.nan, device=device)
-        attend = backend.Attend(Tables(*moved(*arrays)), ours, len(q), window)
+        attend = backend.Attend(Queries(len(q), Tables(*moved(*arrays)), Mask(*moved(*mask)), batch_invariant), ours)
         attend(q.to(device), ours, Scoring(*moved(*scoring)), got, None)
-        _reference.Attend(Tables(*arrays), theirs, len(q), window)(q, theirs, scoring, expected, None)
+        _reference.Attend(Queries(len(q), Tables(*arrays), mask), theirs)(q, theirs, scoring, expected, None)
         expect("paged_attention", got, expected)

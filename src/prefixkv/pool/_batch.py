@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from itertools import count
+from weakref import WeakValueDictionary
+
 import torch
 from torch import Tensor
 
-from prefixkv._checks import check_number
+from prefixkv._checks import check_number, check_type
 from prefixkv.attention import paged_attention, write_kv
-from prefixkv.attention.backend import Scoring, load
-from prefixkv.attention.tensors import check_heads, check_per_head, check_tensor
+from prefixkv.attention.backend import Attender, Queries, Scoring, Writer, attender, load
+from prefixkv.attention.tensors import INDEX_DTYPES, check_heads, check_per_head, check_tensor
+from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.pool._buffers import Uploaded
-from prefixkv.pool._layers import Layers
+from prefixkv.pool._layers import Layer, Layers
+
+_batches: WeakValueDictionary[int, Batch] = WeakValueDictionary()
+_numbers = count()
 
 
 class Batch:
@@ -24,90 +31,155 @@ class Batch:
 
     def __init__(self, layers: Layers, arrays: Uploaded) -> None:
         self.token_ids, self.positions = arrays.token_ids, arrays.positions
-        self.query_start, self.seq_lens = arrays.tables[0].query_start, arrays.tables[0].seq_lens
-        self.seq_indices = arrays.seq_indices
-        self._layers, self._arrays = layers, arrays
-        backend, cache, tokens = load(layers.backend), layers.caches[0][1], len(arrays.token_ids)
-        self._calls = [
-            (backend.Write(slots, cache), backend.Attend(tables, cache, tokens, window))
-            for slots, tables, window in zip(arrays.slots, arrays.tables, layers.windows)
-        ]
-        self._kv_shapes = (tokens, cache.kv_heads, cache.dim), (tokens, cache.kv_heads, cache.v_dim)
-        self._q_shape: tuple[int, ...] | None = None
-        self._dtype, self._device = layers.dtype, cache.k.device
+        self.query_start, self.seq_lens, self.seq_indices = arrays.query_start, arrays.seq_lens, arrays.seq_indices
+        self._layers, self._arrays, self._device = layers, arrays, arrays.token_ids.device
+        # By the layers' likeness: the inputs that were last found right, and the back end's calls.
+        self._checked: dict[int, list[object]] = {}
+        self._calls: dict[tuple[int, bool], tuple[Writer, Attender]] = {}
+        _batches[number := next(_numbers)] = self
+        with torch.inference_mode(False):
+            self._handle = torch.full((), number, dtype=torch.int64, device="cpu")
 
     def slots(self, layer: int) -> Tensor:
         """int64 `[T]`: where `layer` writes, for hosts that run other kernels on `KVPool.caches`."""
-        return self._arrays.slots[self._layers.find(layer)[0]]
+        return self._arrays.slots[self._layers.find(layer).group]
 
     def block_tables(self, layer: int) -> Tensor:
         """int32 `[S, width]`: the blocks that `layer` reads."""
-        return self._arrays.tables[self._layers.find(layer)[0]].block_tables
+        return self._arrays.tables[self._layers.find(layer).group].block_tables
 
     def attend(
         self,
-        layer: int,
+        layer: int | Tensor,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
         *,
         scale: float | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
+        visible_until: Tensor | None = None,
+        batch_invariant: bool = False,
     ) -> Tensor:
-        """Write the step's `k` and `v` to `layer`, then attend with that layer's window and scales.
+        """Write the step's `k` and `v` to `layer`, then attend with that layer's window or chunk, and scales.
 
         `q` is `[T, heads, head_dim]`, `k` is `[T, kv_heads, head_dim]` and `v` is `[T, kv_heads, v_head_dim]`, with
-        any strides and the pool's `dtype` and `device`. The result is a contiguous `[T, heads, v_head_dim]`. The
-        options are those of `paged_attention`.
+        any strides and the pool's `dtype` and `device`. A `Latent` layer takes no `v`, and a `SharedKV` layer neither
+        `k` nor `v`. The result is a contiguous `[T, heads, v_head_dim]`. The options are those of `paged_attention`.
+
+        `layer` may be a 0-d CPU tensor, which `torch.compile` does not look into, so equal layers share one graph.
 
         Raises:
             InvalidTypeError, InvalidValueError: for a wrong layer, option, dtype, shape or device. Nothing is written.
         """
-        group, cache = self._layers.find(layer)
-        # This runs in every layer, so the checks that can explain a mistake run only if a quick comparison fails.
-        if not (
-            type(q) is type(k) is type(v) is Tensor
-            and q.shape == self._q_shape
-            and (k.shape, v.shape) == self._kv_shapes
-            and q.dtype is k.dtype is v.dtype is self._dtype
-            and q.device == k.device == v.device == self._device
-        ):
-            self._check(q, k, v)
-        tokens, heads, dim = q.shape
-        if type(scale) is not float or not 0.0 < scale < 1e38:
-            scale = dim**-0.5 if scale is None else check_number("scale", scale)
+        if scale is not None and (type(scale) is not float or not 0.0 < scale < 1e38):
+            scale = check_number("scale", scale)
         if softcap is not None:
             softcap = check_number("softcap", softcap)
-        if sinks is not None or alibi_slopes is not None:
-            check_per_head("sinks", sinks, heads, self._device)
-            check_per_head("alibi_slopes", alibi_slopes, heads, self._device)
-
-        if torch.compiler.is_compiling():  # the compiler can trace the custom ops, but not a back end
-            tables, backend = self._arrays.tables[group], self._layers.backend
-            k_scale, v_scale, window = cache.k_scale, cache.v_scale, self._layers.windows[group]
-            write_kv(k, v, cache.k, cache.v, self.slots(layer), k_scale=k_scale, v_scale=v_scale, backend=backend)
-            return paged_attention(
-                q, cache.k, cache.v, tables.block_tables, tables.query_start, tables.seq_lens,
-                scale=scale, window=window, softcap=softcap, sinks=sinks, alibi_slopes=alibi_slopes,
-                k_scale=k_scale, v_scale=v_scale, shared_prefixes=tables.shared, backend=backend,
-            )  # fmt: skip
-
+        if type(batch_invariant) is not bool:
+            check_type("batch_invariant", batch_invariant, bool)
+        options = scale, softcap, sinks, alibi_slopes, visible_until, batch_invariant
+        if torch.compiler.is_compiling():  # the compiler can trace custom ops, but not a back end
+            if isinstance(layer, Tensor):
+                return self._trace_any_layer(layer, q, k, v, options)
+            return self._trace(self._layers.find(layer), q, k, v, *options)
         if torch.is_grad_enabled():  # or the pool would keep every step's graph alive
             with torch.no_grad():
-                return self.attend(layer, q, k, v, scale=scale, softcap=softcap, sinks=sinks, alibi_slopes=alibi_slopes)
-        write, attend = self._calls[group]
+                return self._run(self._layers.find(layer), q, k, v, *options)
+        return self._run(self._layers.find(layer), q, k, v, *options)
+
+    def _run(
+        self, layer: Layer, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float | None, softcap: float | None,
+        sinks: Tensor | None, slopes: Tensor | None, visible_until: Tensor | None, batch_invariant: bool,
+    ) -> Tensor:  # fmt: skip
+        # This runs in every layer, so the checks that can explain a mistake run only if a quick comparison fails.
+        tensors = q, k, v, sinks, slopes, visible_until
+        seen: list[object]
+        seen = [x if x is None else (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else type(x) for x in tensors]
+        if seen != self._checked.get(layer.likeness):
+            self._check(layer, *tensors)
+            self._checked[layer.likeness] = seen
+        cache, backend, (tokens, heads, dim) = layer.cache, self._layers.backend, q.shape
+        if (calls := self._calls.get((layer.likeness, batch_invariant))) is None:
+            write = load(backend).Write(self._arrays.slots[layer.group], cache)
+            attend = load(backend).Attend(self._queries(layer, None, batch_invariant), cache)
+            calls = self._calls[layer.likeness, batch_invariant] = write, attend
+        write, attend = calls
+        if visible_until is not None:  # it can differ from layer to layer
+            attend = attender(backend, self._queries(layer, visible_until, batch_invariant), cache)
         out = q.new_empty((tokens, heads, cache.v_dim))
-        write(k, v, cache)
-        attend(q, cache, Scoring(scale, softcap, sinks, alibi_slopes), out, None)
+        if k is not None:
+            write(k, k[..., : cache.v_dim] if v is None else v, cache)
+        attend(q, cache, Scoring(scale or dim**-0.5, softcap, sinks, slopes), out, None)
         return out
 
-    def _check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
-        tokens, kv_heads, dim = self._kv_shapes[0]
-        check_tensor("q", q, (tokens, self._layers.num_query_heads or "heads", dim), (self._dtype,), self._device)
-        check_tensor("k", k, self._kv_shapes[0], (self._dtype,), self._device)
-        check_tensor("v", v, self._kv_shapes[1], (self._dtype,), self._device)
-        check_heads(q.shape[1], kv_heads)
-        if not torch.compiler.is_compiling():
-            self._q_shape = q.shape
+    def _queries(self, layer: Layer, visible_until: Tensor | None, batch_invariant: bool) -> Queries:
+        mask = layer.mask if visible_until is None else layer.mask._replace(visible_until=visible_until)
+        return Queries(self.token_ids.shape[0], self._arrays.tables[layer.group], mask, batch_invariant)
+
+    def _check(
+        self, layer: Layer, q: Tensor, k: Tensor | None, v: Tensor | None, sinks: Tensor | None, slopes: Tensor | None,
+        visible_until: Tensor | None,
+    ) -> None:  # fmt: skip
+        tokens, cache, dtypes, device = self.token_ids.shape[0], layer.cache, (self._layers.dtype,), self._device
+        check_tensor("q", q, (tokens, layer.num_query_heads or "heads", cache.dim), dtypes, device)
+        for name, x, dim in (("k", k, cache.dim), ("v", v, cache.v_dim)):
+            if name in layer.inputs:
+                check_tensor(name, x, (tokens, cache.kv_heads, dim), dtypes, device)
+            elif x is not None:
+                source = "its V is the first columns of k" if layer.inputs else "it reads the KV of another"
+                raise InvalidValueError(f"this layer takes no {name}: {source}")
+        check_heads(q.shape[1], cache.kv_heads)
+        check_per_head("sinks", sinks, q.shape[1], device)
+        check_per_head("alibi_slopes", slopes, q.shape[1], device)
+        if visible_until is not None:
+            check_tensor("visible_until", visible_until, (tokens,), INDEX_DTYPES, device)
+
+    def _trace(
+        self, layer: Layer, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float | None, softcap: float | None,
+        sinks: Tensor | None, slopes: Tensor | None, visible_until: Tensor | None, batch_invariant: bool,
+    ) -> Tensor:  # fmt: skip
+        self._check(layer, q, k, v, sinks, slopes, visible_until)
+        cache, tables, backend = layer.cache, self._arrays.tables[layer.group], self._layers.backend
+        k_scale, v_scale, slots = cache.k_scale, cache.v_scale, self._arrays.slots[layer.group]
+        if k is not None:
+            v = k[..., : cache.v_dim] if v is None else v
+            write_kv(k, v, cache.k, cache.v, slots, k_scale=k_scale, v_scale=v_scale, backend=backend)
+        return paged_attention(
+            q, cache.k, cache.v, tables.block_tables, tables.query_start, tables.seq_lens,
+            scale=scale, softcap=softcap, sinks=sinks, alibi_slopes=slopes, k_scale=k_scale, v_scale=v_scale,
+            window=layer.mask.window, chunk=layer.mask.chunk, visible_until=visible_until,
+            shared_prefixes=tables.shared, batch_invariant=batch_invariant, backend=backend,
+        )  # fmt: skip
+
+    def _trace_any_layer(
+        self, layer: Tensor, q: Tensor, k: Tensor | None, v: Tensor | None, options: tuple[object, ...]
+    ) -> Tensor:
+        if layer.dim() or layer.dtype not in INDEX_DTYPES or layer.device.type != "cpu":
+            raise InvalidTypeError("layer must be an int, or a 0-d integer tensor on the CPU")
+        v_dims = [v.shape[2]] if v is not None else self._layers.v_dims.get((q.shape[2], int(k is not None)), [])
+        if len(v_dims) != 1:
+            raise InvalidValueError(
+                "these inputs suit no layer, or layers that differ in V: pass layer as an int"
+            )
+        inputs = (x.detach() if isinstance(x, Tensor) else x for x in (q, k, v, *options))
+        out: Tensor = torch.ops.prefixkv.attend_layer(self._handle, layer, v_dims[0], *inputs)
+        return out
+
+
+def _attend_layer(
+    handle: Tensor, layer: Tensor, v_dim: int, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float | None,
+    softcap: float | None, sinks: Tensor | None, slopes: Tensor | None, visible_until: Tensor | None,
+    batch_invariant: bool,
+) -> Tensor:  # fmt: skip
+    batch = _batches[int(handle)]
+    return batch._run(batch._layers.find(layer), q, k, v, scale, softcap, sinks, slopes, visible_until, batch_invariant)
+
+
+# The compiler does not see the pool. Being told that the handle is written, it keeps every call, and their order.
+torch.library.define("prefixkv::attend_layer", torch.library.infer_schema(_attend_layer, mutates_args=["handle"]))
+torch.library.impl("prefixkv::attend_layer", "default", _attend_layer)
+torch.library.register_fake(
+    "prefixkv::attend_layer", lambda _, layer, v_dim, q, *rest: q.new_empty((*q.shape[:2], v_dim))
+)

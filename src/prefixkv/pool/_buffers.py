@@ -28,6 +28,8 @@ class Uploaded(NamedTuple):
 
     token_ids: Tensor
     positions: Tensor
+    query_start: Tensor
+    seq_lens: Tensor
     slots: list[Tensor]
     tables: list[Tables]
     seq_indices: Tensor | None
@@ -79,7 +81,7 @@ def upload(
 ) -> Uploaded:
     """Copy the layout's arrays to `device`, with the shared prefixes of the groups for which `shared` says so."""
     groups = len(shared)
-    width = -(-int(layout.seq_lens.max(initial=0)) // block_size)
+    width = -(-int(layout.seq_lens.max(initial=0)) // block_size) if groups else 0
     sizes = Sizes(len(layout.token_ids), len(layout.seq_lens), width)
     if buffers is not None:
         buffers._admit(sizes, groups, device)
@@ -119,4 +121,4 @@ def upload(
         Tables(blocks, query_start, seq_lens, None if array is None else prefixes)
         for blocks, prefixes, (array, _) in zip(rest[1::3], rest[2::3], arrays[6::3])
     ]
-    return Uploaded(token_ids, positions, rest[::3], tables, seq_indices)
+    return Uploaded(token_ids, positions, query_start, seq_lens, rest[::3], tables, seq_indices)

@@ -1,9 +1,7 @@
-"""The pool: one tensor that holds every block of every layer."""
+"""The pool: one budget of memory that holds every block of every layer, and the working states."""
 
 from __future__ import annotations
 
-import json
-import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,14 +11,19 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from prefixkv._checks import check_int, check_number
-from prefixkv.attention.backend import FP8_DTYPES, QUERY_DTYPES, Cache, choose
-from prefixkv.attention.tensors import MAX_HEAD_DIM, check_backend, check_dtype_pair, check_heads, check_tensor
+from prefixkv.attention.backend import choose
+from prefixkv.attention.tensors import check_backend, check_tensor
 from prefixkv.attention.warmup import warm_up
+from prefixkv.core.cache.kinds import Full, GroupKind, Recurrent, as_windows, kind_of
+from prefixkv.core.manager import MAX_RUNNING, BlockManager
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.pool._batch import Batch
 from prefixkv.pool._buffers import FixedBuffers, upload
-from prefixkv.pool._groups import group_layers
+from prefixkv.pool._groups import read_windows
 from prefixkv.pool._layers import Layers
+from prefixkv.pool._memory import Memory
+from prefixkv.pool._plan import Padding, Plan
+from prefixkv.pool._specs import KV, MAX_LAYERS, Spec, read_specs
 
 if TYPE_CHECKING:
     from prefixkv.core.scheduling.layout import Layout
@@ -29,8 +32,8 @@ if TYPE_CHECKING:
 class KVPool:
     """Owns the KV tensors of a model and runs a manager's steps on them.
 
-    A block holds `block_size` tokens of the layers of one group. Give the manager this pool's `num_blocks`,
-    `block_size` and `windows`.
+    A block holds `block_size` tokens of the layers of one group. `new_manager` makes the manager that fits. This
+    constructor is for layers of one shape; `from_layers` takes any.
 
     Args:
         num_layers, num_kv_heads, head_dim: the model's sizes, or this rank's share of them.
@@ -69,99 +72,129 @@ class KVPool:
         device: torch.device | str = "cpu",
         backend: str = "auto",
     ) -> None:
-        num_layers, heads = check_int("num_layers", num_layers, 1, 2**12), check_int("num_kv_heads", num_kv_heads, 1)
-        block_size = check_int("block_size", block_size, 1)
-        dim = check_int("head_dim", head_dim, 1, MAX_HEAD_DIM)
-        v_dim = dim if v_head_dim is None else check_int("v_head_dim", v_head_dim, 1, MAX_HEAD_DIM)
-        query_heads = None if num_query_heads is None else check_int("num_query_heads", num_query_heads, 1)
-        check_heads(query_heads or heads, heads)
-        grouping = group_layers([None] * num_layers if layer_windows is None else layer_windows)
-        if len(grouping.places) != num_layers:
-            raise InvalidValueError(f"layer_windows has {len(grouping.places)} entries for {num_layers} layers")
-        kv_dtype = dtype if kv_dtype is None else kv_dtype
-        for name, given, allowed in (("dtype", dtype, QUERY_DTYPES), ("kv_dtype", kv_dtype, QUERY_DTYPES + FP8_DTYPES)):
-            if given not in allowed:
-                raise InvalidTypeError(f"{name} must be one of {', '.join(map(str, allowed))}, not {given!r}")
-        check_dtype_pair(dtype, kv_dtype)
-        k_scales, v_scales = _per_layer("k_scale", k_scale, num_layers), _per_layer("v_scale", v_scale, num_layers)
-        if page_layout not in ("HND", "NHD"):
-            raise InvalidValueError(f"page_layout must be 'HND' or 'NHD', not {page_layout!r}")
+        num_layers = check_int("num_layers", num_layers, 1, MAX_LAYERS)
+        windows = [None] * num_layers if layer_windows is None else read_windows(layer_windows)
+        if len(windows) != num_layers:
+            raise InvalidValueError(f"layer_windows has {len(windows)} entries for {num_layers} layers")
+        scales = _per_layer("k_scale", k_scale, num_layers), _per_layer("v_scale", v_scale, num_layers)
+        specs = tuple(
+            KV(num_kv_heads, head_dim, v_head_dim, window=window, num_query_heads=num_query_heads, k_scale=k, v_scale=v)
+            for window, k, v in zip(windows, *scales)
+        )
+        self._build(
+            Plan(specs, block_size, dtype, kv_dtype, page_layout), num_blocks, memory_bytes, None, device, backend
+        )
+
+    @classmethod
+    def from_layers(
+        cls,
+        specs: Sequence[Spec],
+        *,
+        block_size: int = 16,
+        num_blocks: int | None = None,
+        memory_bytes: int | None = None,
+        max_running: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        kv_dtype: torch.dtype | None = None,
+        page_layout: str = "HND",
+        device: torch.device | str = "cpu",
+        backend: str = "auto",
+    ) -> KVPool:
+        """A pool for layers that differ. The arguments that the constructor has too mean the same.
+
+        Args:
+            specs: a `KV`, `Latent`, `SharedKV` or `State` for each layer, or `None` for one that keeps nothing.
+            max_running: how many sequences can run at once. `State` layers need it, and keep that many working
+                states, which count towards `memory_bytes`.
+
+        Raises:
+            InvalidTypeError, InvalidValueError: for an argument that cannot be used, or a pool too large to allocate.
+        """
+        pool, plan = cls.__new__(cls), Plan(read_specs(specs), block_size, dtype, kv_dtype, page_layout)
+        pool._build(plan, num_blocks, memory_bytes, max_running, device, backend)
+        return pool
+
+    def _build(
+        self,
+        plan: Plan,
+        num_blocks: int | None,
+        memory_bytes: int | None,
+        max_running: int | None,
+        device: torch.device | str,
+        backend: str,
+    ) -> None:
+        if max_running is not None:
+            max_running = check_int("max_running", max_running, 1, MAX_RUNNING)
+        elif plan.states:
+            raise InvalidValueError("State layers need max_running: the number of working states to keep")
         check_backend(backend)
         device = _usable(device)
         backend = choose(backend, device)
-
-        page_bytes = block_size * heads * (dim + v_dim) * kv_dtype.itemsize
-        num_blocks = _num_blocks(num_blocks, memory_bytes, grouping.slots * page_bytes)
-        # A tensor made in inference mode could not be written outside it, as a tier's thread does.
-        with torch.inference_mode(False):
-            self._bytes = _allocate((grouping.slots, num_blocks, page_bytes), device)
-            halves = self._bytes.view(kv_dtype).tensor_split([block_size * heads * dim], dim=2)
-            if page_layout == "HND":
-                k, v = (torch.unflatten(half, 2, (heads, block_size, -1)).transpose(2, 3) for half in halves)
-            else:
-                k, v = (torch.unflatten(half, 2, (block_size, heads, -1)) for half in halves)
-            views = [(k[slot].detach(), v[slot].detach()) for slot in range(grouping.slots)]
-        caches = [
-            (group, Cache(*views[slot], *scales)) for (group, slot), *scales in zip(grouping.places, k_scales, v_scales)
-        ]
-        self._layers = Layers(caches, grouping.windows, query_heads, dtype, backend)
-        described = {
-            "format": 1,
-            "byteorder": sys.byteorder,
-            "dtype": str(dtype),
-            "kv_dtype": str(kv_dtype),
-            "page": [page_layout, block_size, heads, dim, v_dim],
-            "windows": grouping.windows,
-            "layers": grouping.places,
-            "scales": [k_scales, v_scales],
-        }
-        self._fingerprint = json.dumps(described, separators=(",", ":"))
+        self._plan, self._max_running, self._fingerprint = plan, max_running, plan.fingerprint()
+        num_states = max_running or 0
+        self._memory = Memory(plan, _num_blocks(num_blocks, memory_bytes, plan, num_states), num_states, device)
+        self._layers = Layers(plan, self._memory.caches, backend)
 
     def __repr__(self) -> str:
         return (
             f"<KVPool of {self.num_blocks} blocks of {self.block_size} tokens, {self.nbytes / 2**20:.1f} MiB of "
-            f"{self.kv_dtype} on {self.device}, windows={self.windows}, backend={self.backend!r}>"
+            f"{self.kv_dtype} on {self.device}, {_spell(self.groups)}, backend={self.backend!r}>"
         )
 
     @property
     def num_blocks(self) -> int:
-        """The number of blocks, which all groups draw on."""
-        return self._bytes.shape[1]
+        """The number of blocks, which all groups and checkpoints draw on."""
+        return self._memory.blocks.shape[1]
 
     @property
     def block_size(self) -> int:
         """Tokens per block."""
-        return self._layers.caches[0][1].block_size
+        return self._plan.block_size
+
+    @property
+    def groups(self) -> tuple[GroupKind, ...]:
+        """Each layer group's kind, as `BlockManager` takes them."""
+        return self._plan.grouping.kinds
 
     @property
     def windows(self) -> tuple[int | None, ...]:
-        """Each layer group's window, as `BlockManager` takes them."""
-        return self._layers.windows
+        """Each layer group's window. Raises `StateError` if that cannot express `groups`."""
+        return as_windows(self.groups)
+
+    @property
+    def recurrent(self) -> Recurrent | None:
+        """The `State` layers, as `BlockManager` takes them, if there are any."""
+        return Recurrent(self._plan.checkpoint_blocks) if self._plan.states else None
 
     @property
     def bytes_per_block(self) -> int:
         """The size of one block: K and V of `block_size` tokens for the layers of one group."""
-        return self._bytes.shape[0] * self._bytes.shape[2]
+        return self._plan.block_bytes
 
     @property
     def nbytes(self) -> int:
-        """The size of the whole pool."""
-        return self._bytes.numel()
+        """The size of the whole pool, working states included."""
+        return self._memory.blocks.numel() + self._memory.working_states.numel()
+
+    @property
+    def padding(self) -> Padding:
+        """What is lost because layers and checkpoints do not fill their blocks exactly."""
+        return self._plan.padding()
 
     @property
     def dtype(self) -> torch.dtype:
         """The dtype that `attend` takes and returns."""
-        return self._layers.dtype
+        return self._plan.dtype
 
     @property
     def kv_dtype(self) -> torch.dtype:
-        """The dtype that the pool stores."""
-        return self._layers.caches[0][1].dtype
+        """The dtype in which the pool stores K and V."""
+        return self._plan.kv_dtype
 
     @property
     def device(self) -> torch.device:
         """Where the pool lives."""
-        return self._bytes.device
+        return self._memory.device
 
     @property
     def backend(self) -> str:
@@ -173,17 +206,43 @@ class KVPool:
         """Equal for two pools only if a block's bytes mean the same in both. It omits size, device and back end."""
         return self._fingerprint
 
+    def new_manager(self, *, draft_states: bool = False, **options: Any) -> BlockManager:
+        """A manager that fits this pool. `draft_states` is as for `Recurrent`, and `options` as for `BlockManager`.
+
+        Raises:
+            InvalidTypeError, InvalidValueError: for a wrong option, or one that the pool decides.
+        """
+        own: dict[str, Any] = {"num_blocks": self.num_blocks, "block_size": self.block_size, "groups": self.groups}
+        if self._max_running:
+            own["max_running"] = self._max_running
+        if self._plan.states:
+            own["recurrent"] = Recurrent(self._plan.checkpoint_blocks, draft_states)
+        elif draft_states:
+            raise InvalidValueError("draft_states is for a pool with State layers, and this one has none")
+        if decided := sorted(options.keys() & {*own, "windows"}):
+            raise InvalidValueError(f"the pool decides its manager's {' and '.join(decided)}: leave that out")
+        return BlockManager(**own, **options)
+
     def caches(self, layer: int) -> tuple[Tensor, Tensor]:
         """Views of `layer`'s K and V, `[num_blocks, block_size, kv_heads, dim]`, for hosts that use other kernels.
 
-        Layers of different groups may share these tensors; they never hold the same block at once.
+        Layers of different groups may share this memory; they never hold the same block at once.
         """
-        cache = self._layers.find(layer)[1]
+        cache = self._layers.find(layer).cache
         return cache.k, cache.v
+
+    def states(self, layer: int) -> tuple[Tensor, ...]:
+        """A `State` layer's working states: `[max_running, *shape]` for each of its shapes.
+
+        The host advances row `seq_indices[i]` of each, in place. A row is contiguous, but the rows lie apart.
+        """
+        if (index := self._layers.index(layer)) not in self._memory.states:
+            raise InvalidValueError(f"layer {index} has no state: its spec is {self._plan.specs[index]}")
+        return self._memory.states[index]
 
     def group_of(self, layer: int) -> int:
         """The group whose slots and block tables `layer` uses."""
-        return self._layers.find(layer)[0]
+        return self._layers.find(layer).group
 
     def warmup(self) -> None:
         """Compile every kernel that a step on this pool can need. The pool's contents are left as they are.
@@ -191,18 +250,19 @@ class KVPool:
         Raises:
             InvariantError: if the kernels disagree with the reference on a small case.
         """
-        caches = [cache for _, cache in self._layers.caches]
-        warm_up(self.backend, caches, self.dtype, self._layers.num_query_heads or caches[0].kv_heads)
+        for layer in {layer.cache.form: layer for layer in self._layers.attention.values()}.values():
+            warm_up(self.backend, layer.cache, self.dtype, layer.num_query_heads or layer.cache.kv_heads)
 
     def fixed_buffers(self, *, max_tokens: int, max_sequences: int, max_blocks: int) -> FixedBuffers:
         """Buffers for `prepare`, for steps of up to these sizes; `max_blocks` is that of the longest sequence."""
-        return FixedBuffers(max_tokens, max_sequences, max_blocks, len(self.windows), self.device)
+        return FixedBuffers(max_tokens, max_sequences, max_blocks, len(self.groups), self.device)
 
     def prepare(self, layout: Layout, *, buffers: FixedBuffers | None = None, shared_prefixes: bool = False) -> Batch:
-        """Run a step's block copies and upload its arrays, once for all layers.
+        """Run a step's work on states and its block copies, and upload its arrays, once for all layers.
 
         Args:
-            layout: `step.layout`, from a manager with this pool's `block_size` and `windows`.
+            layout: `step.layout`, from a manager such as `new_manager` makes. A pool without `State` layers leaves
+                `layout.states` to the host.
             buffers: upload into these, which replaces the step they held. The batch then takes and returns exactly
                 `max_tokens` rows; those past the step's own write nothing and give zeros.
             shared_prefixes: read the blocks that decoding sequences share once, in full-attention layers.
@@ -214,29 +274,34 @@ class KVPool:
             raise InvalidTypeError(f"prepare takes step.layout, not {type(layout).__name__}")
         if buffers is not None and not isinstance(buffers, FixedBuffers):
             raise InvalidTypeError(f"buffers must come from pool.fixed_buffers(), not be {type(buffers).__name__}")
-        try:
-            windows = layout.windows
-        except StateError:
-            raise InvalidValueError(f"KVPool runs only full attention and windows, not {layout.groups}") from None
-        if (layout.block_size, windows) != (self.block_size, self.windows):
+        self._check_layout(layout)
+        shared = [shared_prefixes and kind == Full() for kind in self.groups]
+        batch = Batch(self._layers, upload(layout, shared, self.block_size, self.device, buffers))
+        if self._plan.states:
+            self._memory.run_state_work(layout.states)
+        self._memory.copy_blocks(layout.copies)
+        return batch
+
+    def _check_layout(self, layout: Layout) -> None:
+        remedy = "build its manager with pool.new_manager(), or with this pool's"
+        groups = layout.groups or tuple(map(kind_of, layout.windows))  # one that a host has built may lack `groups`
+        if (layout.block_size, groups) != (self.block_size, self.groups):
             raise InvalidValueError(
-                f"the step has block_size={layout.block_size} and windows={windows}: build its "
-                f"manager with this pool's block_size={self.block_size} and windows={self.windows}"
+                f"the step has block_size={layout.block_size} and {_spell(groups)}: {remedy} "
+                f"block_size={self.block_size} and {_spell(self.groups)}"
             )
         used: list[NDArray[Any]] = [layout.copies, *map(layout.block_tables, range(layout.num_groups))]
+        if self._plan.states:
+            work, indices = layout.states, layout.seq_indices
+            if indices is None or work.saves.shape[1] != 1 + self._plan.checkpoint_blocks:
+                raise InvalidValueError(f"the step's states are not those of this pool: {remedy} {self.recurrent}")
+            index = max(x.max(initial=0) for x in (indices, work.saves[:, 0], work.copies))
+            if index >= len(self._memory.working_states):
+                raise InvalidValueError(f"the step uses index {index}: {remedy} max_running={self._max_running}")
+            used += [work.saves[:, 1:], work.loads[:, 1:]]
         for blocks in used:
             if blocks.size and blocks.max() >= self.num_blocks:
-                raise InvalidValueError(
-                    f"the step uses block {blocks.max()}: build its manager with this pool's "
-                    f"num_blocks={self.num_blocks}"
-                )
-        shared = [shared_prefixes and window is None for window in self.windows]
-        batch = Batch(self._layers, upload(layout, shared, self.block_size, self.device, buffers))
-        if len(layout.copies):
-            copies = torch.tensor(layout.copies, device="cpu")
-            sources, destinations = copies.to(self.device, non_blocking=True).unbind(1)
-            self._words()[:, destinations] = self._words()[:, sources]
-        return batch
+                raise InvalidValueError(f"the step uses block {blocks.max()}: {remedy} num_blocks={self.num_blocks}")
 
     def read_blocks(self, ids: ArrayLike) -> Tensor:
         """A copy of the blocks `ids` in host memory: uint8 `[n, bytes_per_block]`.
@@ -248,7 +313,7 @@ class KVPool:
             InvalidTypeError, InvalidValueError: unless `ids` is a flat list of this pool's block ids.
         """
         index = self._index(ids)
-        blocks = self._words().transpose(0, 1).index_select(0, torch.from_numpy(index).to(self.device))
+        blocks = self._memory.words.index_select(0, torch.from_numpy(index).to(self.device))
         return blocks.contiguous().view(torch.uint8).view(len(index), self.bytes_per_block).cpu()
 
     def write_blocks(self, ids: ArrayLike, data: Tensor) -> None:
@@ -262,14 +327,10 @@ class KVPool:
         check_tensor("data", data, (len(index), self.bytes_per_block), (torch.uint8,), None)
         if len(np.unique(index)) != len(index):
             raise InvalidValueError("ids names a block twice, so which data it would get is undefined")
-        pages = torch.unflatten(data.to(self.device), 1, (self._bytes.shape[0], self._bytes.shape[2]))
-        self._bytes.transpose(0, 1).index_copy_(0, torch.from_numpy(index).to(self.device), pages)
+        pages = torch.unflatten(data.to(self.device), 1, (self.bytes_per_block // self._plan.slot_bytes, -1))
+        view_blocks(self).index_copy_(0, torch.from_numpy(index).to(self.device), pages)
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
-
-    def _words(self) -> Tensor:
-        """The pool as the widest integers that divide a page, since torch indexes element by element."""
-        return self._bytes.view(torch.int64) if self._bytes.shape[2] % 8 == 0 else self._bytes
 
     def _index(self, ids: ArrayLike) -> NDArray[np.int64]:
         try:
@@ -284,8 +345,16 @@ class KVPool:
 
 
 def view_blocks(pool: KVPool) -> Tensor:
-    """The pool's own memory as uint8 `[num_blocks, layers, page bytes]`, for the tiers to copy from and to."""
-    return pool._bytes.transpose(0, 1)
+    """The pool's own memory as uint8 `[num_blocks, slots, slot bytes]`, for the tiers to copy from and to."""
+    return pool._memory.blocks.transpose(0, 1)
+
+
+def _spell(groups: tuple[GroupKind, ...]) -> str:
+    """As the shorter of the manager's two arguments."""
+    try:
+        return f"windows={as_windows(groups)}"
+    except StateError:
+        return f"groups={groups}"
 
 
 def _per_layer(name: str, scale: Any, num_layers: int) -> list[float]:
@@ -299,13 +368,17 @@ def _per_layer(name: str, scale: Any, num_layers: int) -> list[float]:
     return scales
 
 
-def _num_blocks(num_blocks: int | None, memory_bytes: int | None, bytes_per_block: int) -> int:
+def _num_blocks(num_blocks: int | None, memory_bytes: int | None, plan: Plan, num_states: int) -> int:
     if (num_blocks is None) == (memory_bytes is None):
         raise InvalidValueError("give exactly one of num_blocks and memory_bytes")
     if num_blocks is None:
-        num_blocks = check_int("memory_bytes", memory_bytes, 1, 2**60) // bytes_per_block
-        if num_blocks == 0:
-            raise InvalidValueError(f"memory_bytes={memory_bytes} is less than one block of {bytes_per_block} bytes")
+        for_states = num_states * plan.working_state_bytes
+        num_blocks = (check_int("memory_bytes", memory_bytes, 1, 2**60) - for_states) // plan.block_bytes
+        if num_blocks <= 0:
+            beside = f", beside {for_states} for the states of max_running={num_states}" if for_states else ""
+            raise InvalidValueError(
+                f"memory_bytes={memory_bytes} is less than one block of {plan.block_bytes} bytes{beside}"
+            )
     return check_int("num_blocks", num_blocks, 1)
 
 
@@ -314,19 +387,3 @@ def _usable(device: torch.device | str) -> torch.device:
         return torch.empty(0, device=device).device
     except (RuntimeError, TypeError, AssertionError, ImportError) as error:  # torch raises all four
         raise InvalidValueError(f"device={device!r} cannot be used: {error}") from error
-
-
-def _allocate(shape: tuple[int, int, int], device: torch.device) -> Tensor:
-    """Zeroed bytes, because other libraries' kernels may multiply an unused slot by zero."""
-    size = shape[0] * shape[1] * shape[2]
-    try:
-        if device.type != "cpu":
-            return torch.zeros(shape, dtype=torch.uint8, device=device)
-        # numpy asks for huge pages, which scattered blocks gain from, and commits memory only as it is touched.
-        memory = np.zeros(size + 4096, np.uint8)
-    except (MemoryError, ValueError, torch.OutOfMemoryError) as error:
-        raise InvalidValueError(
-            f"a pool of {size / 2**30:.1f} GiB does not fit on {device}: lower num_blocks or memory_bytes"
-        ) from error
-    start = -memory.ctypes.data % 4096
-    return torch.from_numpy(memory[start : start + size]).view(shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ Pairs = Iterable[tuple[int, Row]]
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 
-def _pinned(size: int) -> Row:
+def _pinned(size: int, device: torch.device) -> Row:
     """`size` bytes that stay pinned until their last view goes.
 
     torch's `pin_memory=True` would round the size up to a power of two, and keep the memory after it is freed.
@@ -31,6 +31,9 @@ def _pinned(size: int) -> Row:
     start = -memory.ctypes.data % page
     address = memory.ctypes.data + start
     if error := int(runtime.cudaHostRegister(address, size, _PORTABLE)):
+        # CUDA keeps the error until it is read, and torch reads it after each launch. Let that be a launch of ours.
+        with suppress(RuntimeError):
+            torch.ones(1, device=device)
         raise RuntimeError(f"cudaHostRegister failed with error {error}")
     weakref.finalize(memory, runtime.cudaHostUnregister, address).atexit = False
     return memory[start : start + size]
@@ -54,7 +57,7 @@ class Device:
             if self._stream is None or not count:
                 return np.empty(shape, np.uint8)
             with torch.cuda.device(self._blocks.device):
-                return _pinned(count * self.block_bytes).reshape(shape)
+                return _pinned(count * self.block_bytes, self._blocks.device).reshape(shape)
         except (MemoryError, ValueError, RuntimeError) as error:
             size = count * self.block_bytes / 2**30
             raise InvalidValueError(f"{size:.1f} GiB of host memory cannot be had: lower host_blocks") from error

@@ -6,7 +6,6 @@ import os
 from collections import deque
 
 from prefixkv._checks import check_type
-from prefixkv.core.cache.kinds import kind_of
 from prefixkv.core.manager import BlockManager, attach_tiers
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.core.outside.saving import TierClient
@@ -132,9 +131,11 @@ class Tiers:
 def _check_pair(manager: BlockManager, pool: KVPool) -> None:
     check_type("manager", manager, BlockManager)
     check_type("pool", pool, KVPool)
-    suits = (manager.block_size, manager.groups) == (pool.block_size, tuple(map(kind_of, pool.windows)))
+    suits = (manager.block_size, manager.groups) == (pool.block_size, pool.groups)
+    if pool.recurrent:
+        suits &= manager.recurrent is not None and manager.recurrent.blocks == pool.recurrent.blocks
     if not suits or manager.num_blocks > pool.num_blocks:
         raise InvalidValueError(
-            f"build the manager with the pool's num_blocks={pool.num_blocks}, block_size={pool.block_size} and "
-            f"windows={pool.windows}; a KVPool has no other kinds of group"
+            f"build the manager with pool.new_manager(), or with the pool's num_blocks={pool.num_blocks}, "
+            f"block_size={pool.block_size}, groups={pool.groups} and recurrent={pool.recurrent}"
         )

@@ -2,46 +2,72 @@
 
 from __future__ import annotations
 
+import struct
+
 import numpy as np
 import torch
 
 LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8  # floats in a vector
-CHUNK = 2 * LANES  # elements of a key or value that are widened to fp32 at once
+CHUNK = 2 * LANES  # elements of a row that are handled at once
 
-# One query token against many keys, with the head's dimension along the lanes.
+# Decode: the few query heads of one token against keys that are read in place.
 SPLIT = 512  # the most keys in a task; fixed, so that a result depends on neither the batch nor the threads
-TILE = 16  # keys per pass over the query heads
+DECODE_TILE = 16  # keys per pass over the query heads
 HEADS = 4  # query heads that share each load of a key or value
 AHEAD = 16  # how many keys ahead to prefetch
 
-# Many query rows against many keys, with the rows along the lanes.
-PANEL = 2 * LANES  # rows
-STRIP = 6  # PANEL x STRIP sums fill 12 of the 16 vector registers that the smallest target has
-WIDE_TILE = 16 * STRIP  # keys
+# Prefill: many query rows against packed keys, as matrix products.
+PREFILL_TILE = 128  # keys per step of the online softmax; a chunk of that many values fills half of a 32 KiB cache
+STRIP = 12 if LANES == 16 else 6  # rows whose sums fill three quarters of the vector registers
+STRIP_STEP = STRIP // 3  # the last strip is rounded up to this many rows
 
-# A row of the task table: keys [LOW, HIGH) of SEQUENCE, for entries [FIRST, FIRST + COUNT) of the entry table.
-SEQUENCE, LOW, HIGH, FIRST, COUNT, TASK_FIELDS = range(6)
-# A row of the entry table. Each entry gets a partial result per head: the sums, then their maximum and weight.
-ROW, POSITION, ENTRY_FIELDS = range(3)
-# A row of the merge table: entries `order[BEGIN:END]` make up output row TARGET.
-TARGET, BEGIN, END, MERGE_FIELDS = range(4)
 
-# The first two fields of a record count the tasks and the workers that have been handed out.
+def _record(**groups: str | np.dtype[np.void]) -> np.dtype[np.void]:
+    """A record of named groups. A string lists int64 fields."""
+    return np.dtype([(name, _integers(group) if isinstance(group, str) else group) for name, group in groups.items()])
+
+
+def _integers(names: str) -> np.dtype[np.void]:
+    return np.dtype([(name, np.int64) for name in names.split()])
+
+
+def packer(record: np.dtype[np.void], num_reals: int = 0) -> struct.Struct:
+    """Packs the fields of `record`, in their order. The last `num_reals` are floats."""
+    return struct.Struct(f"{record.itemsize // 8 - num_reals}q{num_reals}d")
+
+
+# Keys [first_key, end_key) of a sequence, for entries [first_entry, first_entry + num_entries).
+TASK = _integers("sequence first_key end_key first_entry num_entries is_decode")
+# A row of `q` with those of its task's keys that it sees. Its result goes to that partial, or with -1 to `out`.
+ENTRY = _integers("row position first_key end_key partial")
+# The partial results that make up a row of `out`.
+MERGE = _integers("row first_partial num_partials")
+
+# Every call starts by counting the tasks and the workers that have been handed out.
 NEXT_TASK, NEXT_WORKER = range(2)
+_TICKETS = "next_task next_worker"
+# Tensors are addresses, 0 if absent, and strides are in bytes.
+_PAGES = "address stride_block stride_token stride_head"
+_ROWS = "address stride_token stride_head"
 
-
-def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
-    names = ["next_task", "next_worker", *integers.split()]
-    return np.dtype([(name, np.int64) for name in names] + [(name, np.float64) for name in reals.split()])
-
-
-# Tensors are addresses, and all strides are in bytes.
-_CACHE = "k v k_block k_token k_head v_block v_token v_head "
-WRITE = _record(_CACHE + "new_k new_v new_k_token new_k_head new_v_token new_v_head "
-                "slots tokens kv_heads block_size k_bytes v_bytes")  # fmt: skip
+WRITE = _record(
+    tickets=_TICKETS,
+    k_cache=_PAGES,
+    v_cache=_PAGES,
+    k=_ROWS,
+    v=_ROWS,
+    step="slots tokens kv_heads block_size k_bytes v_bytes",
+)
 ATTEND = _record(
-    _CACHE + "q q_token q_head out out_token out_head lse sinks slopes "
-    "tasks num_tasks entries merges num_merges order tables width block_size window "
-    "kv_heads group dim v_dim k_order v_order scratch_bytes scratch partials",
-    "scale softcap v_scale",
+    tickets=_TICKETS,
+    k=_PAGES,
+    v=_PAGES,
+    q=_ROWS,
+    out=_ROWS,
+    optional="lse sinks slopes",
+    memory="scratch scratch_bytes partials",
+    shape="is_bf16 kv_heads group dim v_dim is_latent",  # `is_bf16` is of `q` and `out`, which otherwise are fp32
+    tables="address width block_size",
+    schedule="tasks num_tasks entries merges num_merges",
+    factors=np.dtype([(name, np.float64) for name in ("scale", "softcap", "v_scale")]),
 )

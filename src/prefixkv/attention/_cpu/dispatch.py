@@ -7,15 +7,18 @@ import warnings
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from prefixkv.attention import _reference
 from prefixkv.attention._cpu import fused
 from prefixkv.attention._cpu.abi import CHUNK
-from prefixkv.attention._spans import Span, read_groups, read_spans
-from prefixkv.attention.backend import Attender, Cache, Scoring, Tables, Writer
+from prefixkv.attention._cpu.schedule import Work
+from prefixkv.attention._spans import Span, read_shared_prefixes, read_tables
+from prefixkv.attention.backend import Attender, Cache, Queries, Scoring, Writer
 
 # From this many queries on, gathering a sequence's pages is a small part of the work, and torch can gain from matrix
 # units. On x86 without them it measures slower than our kernel at any length.
@@ -48,50 +51,48 @@ class Write:
         self._write(k, v, cache)
 
 
-class Attend:
-    def __init__(self, tables: Tables, cache: Cache, tokens: int, window: int | None) -> None:
-        self._blocks, self._spans = read_spans(tables, cache, tokens, window)
-        self._window = window
-        self._groups = []
-        if tables.shared is not None and window is None:
-            self._groups = read_groups(tables.shared, self._blocks, self._spans, cache.block_size)
-        self._padding: list[int] = []
-        row = 0
-        for span in self._spans:
-            self._padding += range(row, span.row)
-            row = span.row + span.queries
-        self._padding += range(row, tokens)
-        self._routes: dict[tuple[int, bool], tuple[Attender | None, list[Span]]] = {}
+class _Route(NamedTuple):
+    """Who takes which of a step's sequences. The kernels, if they take any, also fill the padding."""
 
-    def _route(self, heads: int, plain: bool, cache: Cache) -> tuple[Attender | None, list[Span]]:
-        """The kernels' share of the step, and the sequences that are left to torch."""
-        native = _native()
-        if native is None or min(cache.dim, cache.v_dim) < CHUNK:
-            return None, self._spans
-        ours: list[Span] = []
-        theirs: list[Span] = []
-        for span in self._spans:
-            long = plain and span.queries >= LONG_PREFILL and fused.fits(span, cache, self._window)
-            (theirs if long else ours).append(span)
-        if not ours:
-            return None, theirs
-        return native.NativeAttend(self._blocks, ours, self._groups, self._padding, self._window, heads, cache), theirs
+    kernels: Attender | None
+    fused: list[Span]
+    reference: list[Span]
+
+
+class Attend:
+    def __init__(self, queries: Queries, cache: Cache) -> None:
+        self._tables = tables = read_tables(queries, cache)
+        self._batch_invariant, shared = queries.batch_invariant, queries.shared
+        self._prefixes = [] if shared is None else read_shared_prefixes(shared, tables, cache.block_size)
+        self._padding: list[int] = np.flatnonzero(tables.positions < 0).tolist()
+        self._routes: dict[tuple[int, bool], _Route] = {}
+
+    def _route(self, heads: int, can_fuse: bool, cache: Cache) -> _Route:
+        native, tables = _native(), self._tables
+        has_kernels = native is not None and min(cache.dim, cache.v_dim) >= CHUNK
+        fewest_to_fuse = LONG_PREFILL if has_kernels else 1
+        to_fuse: list[Span] = []
+        rest: list[Span] = []
+        for span in tables.spans:
+            fuses = can_fuse and span.queries >= fewest_to_fuse and fused.fits(span, tables, cache)
+            (to_fuse if fuses else rest).append(span)
+        if not (native and has_kernels and rest):
+            return _Route(None, to_fuse, rest)
+        work = Work(tables, rest, self._prefixes, self._padding, self._batch_invariant)
+        return _Route(native.NativeAttend(work, heads, cache), to_fuse, [])
 
     def __call__(self, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
-        plain = scoring.softcap is None and scoring.alibi_slopes is None
-        key = q.shape[1], plain
+        key = q.shape[1], scoring.softcap is None and scoring.alibi_slopes is None and not self._batch_invariant
         if key not in self._routes:
             self._routes[key] = self._route(*key, cache)
-        kernels, rest = self._routes[key]
+        kernels, to_fuse, rest = self._routes[key]
         if kernels is not None:
             kernels(q, cache, scoring, out, lse)
         elif self._padding:
             out[self._padding] = 0
             if lse is not None:
                 lse[self._padding] = -torch.inf
+        for span in to_fuse:
+            fused.attend_span(span, self._tables, q, cache, scoring, out, lse)
         for span in rest:
-            blocks = torch.from_numpy(self._blocks[span.sequence])
-            if plain and fused.fits(span, cache, self._window):
-                fused.attend_span(span, blocks, q, cache, scoring, out, lse)
-            else:
-                _reference.attend_span(span, blocks, self._window, q, cache, scoring, out, lse)
+            _reference.attend_span(span, self._tables, self._batch_invariant, q, cache, scoring, out, lse)

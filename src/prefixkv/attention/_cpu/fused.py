@@ -5,38 +5,40 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from prefixkv.attention._spans import Span
+from prefixkv.attention._spans import HostTables, Span
 from prefixkv.attention.backend import Cache, Scoring
 
 # The kernel behind `scaled_dot_product_attention`, which unlike that function also returns the log-sum-exp.
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
-def fits(span: Span, cache: Cache, window: int | None) -> bool:
+def fits(span: Span, tables: HostTables, cache: Cache) -> bool:
     """Whether the sequence needs no mask but the causal one, and has the single head size that torch takes."""
-    return cache.dim == cache.v_dim and (window is None or span.queries == 1 or span.length <= window)
+    rows = span.rows
+    is_causal = (tables.end_keys[rows] == tables.positions[rows] + 1).all()
+    return cache.dim == cache.v_dim and bool(is_causal and tables.first_keys[rows.stop - 1] == span.first_key)
 
 
 def _gather(pages: Tensor, blocks: Tensor, span: Span, dtype: torch.dtype) -> Tensor:
     """`[1, kv_heads, keys, dim]`."""
     size = pages.shape[1]
-    blocks = blocks[span.first_key // size : -(-span.length // size)]
+    blocks = blocks[span.first_key // size : -(-span.end_key // size)]
     start = span.first_key % size
     gathered = pages.new_empty((pages.shape[2], len(blocks), size, pages.shape[3]))
     # Along any axis but the first, `index_select` would start by copying the whole pool.
     torch.index_select(pages, 0, blocks, out=gathered.permute(1, 2, 0, 3))
-    return gathered.flatten(1, 2)[None, :, start : start + span.length - span.first_key].to(dtype)
+    return gathered.flatten(1, 2)[None, :, start : start + span.end_key - span.first_key].to(dtype)
 
 
 def attend_span(
-    span: Span, blocks: Tensor, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None
+    span: Span, tables: HostTables, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None
 ) -> None:
-    """Fill the rows of a sequence that `fits`, given its row of the block tables.
+    """Fill the rows of a sequence that `fits`.
 
     torch aligns its causal mask to the first key, and an explicit mask is slow. So the cached keys, which every
     query sees, and the new ones are attended separately and then merged.
     """
-    rows, heads = slice(span.row, span.row + span.queries), q.shape[1]
+    rows, heads, blocks = span.rows, q.shape[1], torch.from_numpy(tables.blocks[span.sequence])
     k, v = _gather(cache.k, blocks, span, q.dtype), _gather(cache.v, blocks, span, q.dtype)
     queries, scale = q[None, rows].transpose(1, 2), scoring.scale * cache.k_scale
     if queries.stride(3) != 1:

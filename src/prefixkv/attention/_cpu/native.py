@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import struct
 import threading
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from prefixkv.attention._cpu import abi, kernels
-from prefixkv.attention._cpu.schedule import Schedule, packing
-from prefixkv.attention._cpu.simd import LOG2E
+from prefixkv.attention._cpu import abi, decode, kernels, prefill
+from prefixkv.attention._cpu.formats import HAS_BF16_DOT
+from prefixkv.attention._cpu.schedule import Schedule, Work
+from prefixkv.attention._cpu.simd import CACHE_LINE, LOG2E
+from prefixkv.attention._cpu.softmax import partial_size
 from prefixkv.attention._cpu.threads import run
 from prefixkv.attention._reference import quantise
-from prefixkv.attention._spans import Span, read_slots
+from prefixkv.attention._spans import read_slots
 from prefixkv.attention.backend import Cache, Scoring
 
-_WRITE = struct.Struct(f"{abi.WRITE.itemsize // 8}q")
-_ATTEND = struct.Struct(f"{abi.ATTEND.itemsize // 8 - 3}q3d")
-_NO_WINDOW = 2**40
+MULTIPLIES_PAIRS = HAS_BF16_DOT
+_WRITE, _ATTEND = abi.packer(abi.WRITE), abi.packer(abi.ATTEND, num_reals=len(abi.ATTEND["factors"]))
+_NO_TICKETS = 0, 0
 _KEPT_BYTES = 2**26  # of workspace; what one long prefill took beyond this is given back
 # Below these sizes, waking a second thread costs more than it saves.
 _PARALLEL_PRODUCTS = 100_000
@@ -43,8 +43,17 @@ class _Workspace(threading.local):
 _workspace = _Workspace()
 
 
-def _rows(x: Tensor) -> Tensor:
+def _dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(2) == 1 else x.contiguous()
+
+
+def _rows(x: Tensor) -> tuple[int, int, int]:
+    (stride_token, stride_head, _), size = x.stride(), x.element_size()
+    return x.data_ptr(), stride_token * size, stride_head * size
+
+
+def _pages(cache: Cache) -> tuple[int, ...]:
+    return cache.k.data_ptr(), *cache.byte_strides[:3], cache.v.data_ptr(), *cache.byte_strides[3:]
 
 
 def _floats(x: Tensor | None) -> Tensor | None:
@@ -55,79 +64,63 @@ class NativeWrite:
     def __init__(self, slots: Tensor, cache: Cache) -> None:
         self._slots = read_slots(slots, cache)
         self._kernel = kernels.write_kernel()
-        self._size = size = cache.k.element_size()
-        self._fixed = (
-            *(self._slots.ctypes.data, len(slots), cache.kv_heads, cache.block_size),
-            *(cache.dim * size, cache.v_dim * size),
-        )
+        size = cache.k.element_size()
+        row_bytes = cache.dim * size, 0 if cache.is_latent else cache.v_dim * size
+        self._step = self._slots.ctypes.data, len(slots), cache.kv_heads, cache.block_size, *row_bytes
         large = len(slots) * cache.kv_heads * cache.dim >= _PARALLEL_ELEMENTS
         self._threads = torch.get_num_threads() if large else 1
 
     def __call__(self, k: Tensor, v: Tensor, cache: Cache) -> None:
         if cache.scaled or k.dtype is not cache.dtype:
             k, v = quantise(k, cache.k_scale, cache.dtype), quantise(v, cache.v_scale, cache.dtype)
-        k, v, size = _rows(k), _rows(v), self._size
-        (k_token, k_head, _), (v_token, v_head, _) = k.stride(), v.stride()
-        record = _WRITE.pack(
-            0, 0, cache.k.data_ptr(), cache.v.data_ptr(), *cache.byte_strides,
-            k.data_ptr(), v.data_ptr(), k_token * size, k_head * size, v_token * size, v_head * size, *self._fixed,
-        )  # fmt: skip
-        run(self._kernel, record, self._threads)
+        k, v = _dense_rows(k), _dense_rows(v)
+        run(self._kernel, _WRITE.pack(*_NO_TICKETS, *_pages(cache), *_rows(k), *_rows(v), *self._step), self._threads)
 
 
 class NativeAttend:
-    """Fills the rows of `spans` and of `padding`, in fp32."""
+    """Fills the rows of the spans and of the padding of `work`."""
 
-    def __init__(
-        self,
-        blocks: NDArray[np.int64],
-        spans: list[Span],
-        groups: list[tuple[list[Span], int]],
-        padding: list[int],
-        window: int | None,
-        heads: int,
-        cache: Cache,
-    ) -> None:
-        threads, group, window = torch.get_num_threads(), heads // cache.kv_heads, window or _NO_WINDOW
-        pieces = 1 if threads == 1 else -(-4 * threads // cache.kv_heads)
-        plan = Schedule(spans, groups, padding, window, group, pieces)
-        k_order, v_order = (packing(dim, cache.dtype is torch.bfloat16) for dim in (cache.dim, cache.v_dim))
-        partials = len(plan.entries) * heads * (len(v_order) + abi.LANES)
-        scratch_bytes = kernels.scratch_bytes(group, plan.most_tokens, cache.dim, cache.v_dim)
-        self._partials_at, self._bytes = threads * scratch_bytes, threads * scratch_bytes + 4 * partials
+    def __init__(self, work: Work, heads: int, cache: Cache) -> None:
+        threads, group, blocks = torch.get_num_threads(), heads // cache.kv_heads, work.tables.blocks
+        plan, dims = Schedule(work, cache, group, threads), (cache.dim, cache.v_dim)
+        partials = plan.num_partials * heads * partial_size.py_func(cache.v_dim)
+        scratch_bytes = max(decode.scratch_bytes(group, *dims), prefill.scratch_bytes(plan.most_rows, *dims))
+        self._scratch_bytes = -(-scratch_bytes // CACHE_LINE) * CACHE_LINE
+        self._partials_at = threads * self._scratch_bytes
+        self._bytes = self._partials_at + 4 * partials
         self._alive = blocks, plan  # the record holds only their addresses
-        self._fixed = (
-            *(plan.tasks.ctypes.data, len(plan.tasks), plan.entries.ctypes.data),
-            *(plan.merges.ctypes.data, len(plan.merges), plan.order.ctypes.data),
-            *(blocks.ctypes.data, blocks.shape[1], cache.block_size, window),
-            *(cache.kv_heads, group, cache.dim, cache.v_dim, k_order.ctypes.data, v_order.ctypes.data),
-            scratch_bytes,
-        )
-        self._attend, self._merge = kernels.attend_kernel(cache.dtype), kernels.merge_kernel()
-        self._threads = threads if plan.pairs * heads * cache.dim >= _PARALLEL_PRODUCTS else 1
-        self._merge_threads = threads if partials >= _PARALLEL_ELEMENTS else 1
-        self._unit = 256.0 if cache.dtype is torch.float8_e4m3fn else 1.0  # see `tiles._load_chunk`
+        shape = cache.kv_heads, group, *dims, cache.is_latent
+        tables = blocks.ctypes.data, blocks.shape[1], cache.block_size
+        tasks = plan.tasks.ctypes.data, len(plan.tasks), plan.entries.ctypes.data
+        self._step = *shape, *tables, *tasks, plan.merges.ctypes.data, len(plan.merges)
+        self._threads = threads if plan.num_products * heads * cache.dim >= _PARALLEL_PRODUCTS else 1
+        self._merge_threads = threads if partials >= _PARALLEL_ELEMENTS else min(1, len(plan.merges))
+        self._unit = 256.0 if cache.dtype is torch.float8_e4m3fn else 1.0  # see `formats.load_chunk`
 
     def __call__(self, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
-        q, result = _rows(q), out
-        if q.dtype is not torch.float32:
+        result = out
+        if q.dtype is torch.float16:  # not every processor can round to it
             q, result = q.float(), out.new_empty(out.shape, dtype=torch.float32)
+        q, is_bf16 = _dense_rows(q), q.dtype is torch.bfloat16
         scale, softcap, sinks, slopes = scoring
-        sinks, slopes = _floats(sinks), _floats(slopes)
-        (q_token, q_head, _), (out_token, out_head, _) = q.stride(), result.stride()
+        optional = lse, _floats(sinks), _floats(slopes)
         scratch = _workspace.reserve(self._bytes)
         record = _ATTEND.pack(
-            0, 0, cache.k.data_ptr(), cache.v.data_ptr(), *cache.byte_strides,
-            q.data_ptr(), 4 * q_token, 4 * q_head, result.data_ptr(), 4 * out_token, 4 * out_head,
-            0 if lse is None else lse.data_ptr(),
-            0 if sinks is None else sinks.data_ptr(),
-            0 if slopes is None else slopes.data_ptr(),
-            *self._fixed, scratch, scratch + self._partials_at,
+            *_NO_TICKETS,
+            *_pages(cache),
+            *_rows(q),
+            *_rows(result),
+            *[0 if x is None else x.data_ptr() for x in optional],
+            *(scratch, self._scratch_bytes, scratch + self._partials_at),
+            is_bf16,
+            *self._step,
             scale * cache.k_scale * self._unit * (1 / softcap if softcap else LOG2E),
             softcap * LOG2E if softcap else 0.0,
             cache.v_scale * self._unit,
-        )  # fmt: skip
-        run(self._attend, record, self._threads)
-        run(self._merge, record, self._merge_threads)
+        )
+        in_pairs = MULTIPLIES_PAIRS and is_bf16 and cache.dtype is torch.bfloat16
+        run(kernels.attend_kernel(cache.dtype, in_pairs), record, self._threads)
+        if self._merge_threads:
+            run(kernels.merge_kernel(), record, self._merge_threads)
         if result is not out:
             out.copy_(result)

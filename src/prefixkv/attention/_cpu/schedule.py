@@ -2,87 +2,91 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from prefixkv.attention._cpu.abi import CHUNK, COUNT, ENTRY_FIELDS, HIGH, LOW, ROW, SPLIT, TASK_FIELDS, WIDE_TILE
-from prefixkv.attention._spans import Span
+from prefixkv.attention._cpu.abi import ENTRY, MERGE, PREFILL_TILE, SPLIT, TASK
+from prefixkv.attention._spans import HostTables, Span
+from prefixkv.attention.backend import Cache
 
-_FEWEST_ROWS = 10  # below this, most of a panel's lanes would be idle and tokens are better taken one by one
-_MOST_ROWS = 192  # keeps a task's queries and sums in the second-level cache
+_MOST_DECODE_HEADS = 8  # with more rows than this, or with a second token, packing the keys pays
+_TASK_BYTES = 500_000  # keeps a task's queries, scores and sums in the second-level cache
+_FEWEST_TILES = 3  # in a task that is split for the sake of threads
 
-_Token = tuple[int, int]  # row of q, position
 
+class Work(NamedTuple):
+    """What the kernels are to compute."""
 
-@cache
-def packing(dim: int, interleaved: bool) -> NDArray[np.int64]:
-    """Which element of a row each place of its packed form holds; -1 where the last chunk repeats an element."""
-    lanes: NDArray[np.int64] = np.arange(CHUNK, dtype=np.int64)
-    if interleaved:
-        lanes = np.concatenate([lanes[::2], lanes[1::2]])
-    starts = np.arange(0, dim, CHUNK)[:, None]
-    elements = np.minimum(starts, dim - CHUNK) + lanes
-    return np.where(elements >= starts, elements, -1).ravel()
+    tables: HostTables
+    spans: list[Span]
+    prefixes: list[tuple[list[Span], int]]  # spans that share their first keys, and how many
+    padding: list[int]  # rows that get zeros
+    batch_invariant: bool
 
 
 class Schedule:
-    """The task, entry and merge tables that `abi` describes.
+    """The tasks, entries and merges that `abi` describes. `group` is the number of query heads per KV head."""
 
-    Args:
-        spans: the sequences to attend for.
-        groups: those of them that share a prefix, with its length.
-        padding: rows of the output that get zeros.
-        group: query heads per KV head.
-        pieces: the number of tasks per KV head that would keep every thread busy.
-    """
+    def __init__(self, work: Work, cache: Cache, group: int, threads: int) -> None:
+        self._tasks: list[tuple[int, int, int, int, int, bool]] = []
+        self._entries: list[tuple[int, int, int]] = []  # row, first key, end key
+        self._first_keys, self._end_keys = work.tables.first_keys.tolist(), work.tables.end_keys.tolist()
+        self._group, self._batch_invariant = group, work.batch_invariant
+        self._most_tokens = max(1, _TASK_BYTES // (4 * (cache.dim + cache.v_dim + PREFILL_TILE) * group))
+        self._tasks_wanted = 1 if threads == 1 else -(-4 * threads // cache.kv_heads)
 
-    def __init__(
-        self,
-        spans: list[Span],
-        groups: list[tuple[list[Span], int]],
-        padding: list[int],
-        window: int,
-        group: int,
-        pieces: int,
-    ) -> None:
-        self._tasks: list[tuple[int, int, int, int, int]] = []
-        self._entries: list[_Token] = []
-        self._window = window
-        runs: list[tuple[int, list[_Token], int, int]] = []  # sequence, tokens, first key, end of keys
         covered: dict[int, int] = {}
-        for members, length in groups:
-            if len(members) * group >= _FEWEST_ROWS:
-                runs.append((members[0].sequence, [(span.row, span.length - 1) for span in members], 0, length))
-                covered.update((span.sequence, length) for span in members)
-        for span in spans:
-            tokens = list(enumerate(range(span.length - span.queries, span.length), span.row))
-            runs.append((span.sequence, tokens, covered.get(span.sequence, 0), span.length))
+        for members, length in work.prefixes:
+            self._add(members[0].sequence, [span.row for span in members], 0, length)
+            covered.update((span.sequence, length) for span in members)
+        for span in work.spans:
+            rows = range(span.row, span.rows.stop)
+            self._add(span.sequence, rows, covered.get(span.sequence, span.first_key), span.end_key)
 
-        most = max(1, _MOST_ROWS // group)
-        for sequence, tokens, low, high in runs:
-            step = 1 if len(tokens) * group < _FEWEST_ROWS else most
-            for first in range(0, len(tokens), step):
-                self._add(sequence, tokens[first : first + step], low, high, -(-pieces * step // len(tokens)))
+        self._tasks.sort(key=lambda task: (task[1] - task[2]) * task[4])  # small ones last, to even out the threads
+        self.tasks = np.array(self._tasks, TASK)
+        self.num_products = sum((end - first) * count for _, first, end, _, count, _ in self._tasks)
+        self.most_rows = max((count * group for *_, count, is_decode in self._tasks if not is_decode), default=0)
+        self._assign_partials(work)
 
-        tasks = np.array(self._tasks, np.int64).reshape(-1, TASK_FIELDS)
-        cost = (tasks[:, HIGH] - tasks[:, LOW]) * tasks[:, COUNT]
-        self.tasks = tasks[np.argsort(-cost, kind="stable")]  # small tasks last, to even out the threads
-        self.pairs = int(cost.sum())
-        self.most_tokens = int(tasks[:, COUNT].max(initial=1))
-        self.entries = np.array(self._entries, np.int64).reshape(-1, ENTRY_FIELDS)
-        self.order = np.argsort(self.entries[:, ROW], kind="stable").astype(np.int64)
-        rows = self.entries[self.order, ROW]
-        targets = np.array([row for span in spans for row in range(span.row, span.row + span.queries)] + padding)
-        bounds = rows.searchsorted(targets), rows.searchsorted(targets, side="right")
-        self.merges = np.stack([targets, *bounds], axis=1).astype(np.int64)
+    def _add(self, sequence: int, rows: Sequence[int], first_key: int, end_key: int) -> None:
+        """Add the tasks in which `rows` see those of their keys that lie in `[first_key, end_key)`."""
+        is_decode = len(rows) == 1 and self._group <= _MOST_DECODE_HEADS and not self._batch_invariant
+        pieces = -(-len(rows) // self._most_tokens)
+        for piece in range(pieces):
+            some = rows[len(rows) * piece // pieces : len(rows) * (piece + 1) // pieces]
+            bounds = [(row, self._first_keys[row], self._end_keys[row]) for row in some]
+            low = max(first_key, min(first for _, first, _ in bounds))
+            high = min(end_key, max(end for _, _, end in bounds))
+            if self._batch_invariant:
+                step = max(high - low, 1)
+            elif len(rows) == 1:
+                step = SPLIT
+            else:
+                splits = -(-self._tasks_wanted // pieces)
+                step = max(_FEWEST_TILES, -(-(high - low) // (splits * PREFILL_TILE))) * PREFILL_TILE
+            for start in range(low, high, step):
+                stop = min(start + step, high)
+                self._tasks.append((sequence, start, stop, len(self._entries), len(some), is_decode))
+                self._entries += [(row, max(first, start), min(end, stop)) for row, first, end in bounds]
 
-    def _add(self, sequence: int, tokens: list[_Token], low: int, high: int, pieces: int) -> None:
-        """Add tasks for those of keys `[low, high)` that `tokens` can see."""
-        positions = [position for _, position in tokens]
-        low, high = max(low, min(positions) + 1 - self._window), min(high, max(positions) + 1)
-        step = SPLIT if len(tokens) == 1 else max(4, -(-(high - low) // (pieces * WIDE_TILE))) * WIDE_TILE
-        for start in range(low, high, step):
-            self._tasks.append((sequence, start, min(start + step, high), len(self._entries), len(tokens)))
-            self._entries += tokens
+    def _assign_partials(self, work: Work) -> None:
+        """A row that is in exactly one task is finished there. Any other is merged from consecutive partials."""
+        counts, merges = Counter(row for row, _, _ in self._entries), []
+        next_partial: dict[int, int] = {}
+        self.num_partials = 0
+        for rows in (*(range(span.row, span.rows.stop) for span in work.spans), work.padding):
+            for row in rows:
+                if counts[row] != 1:
+                    merges.append((row, self.num_partials, counts[row]))
+                    next_partial[row] = self.num_partials
+                    self.num_partials += counts[row]
+        entries, positions = [], work.tables.positions.tolist()
+        for row, first, end in self._entries:
+            entries.append((row, positions[row], first, end, partial := next_partial.get(row, -1)))
+            if partial >= 0:
+                next_partial[row] += 1
+        self.entries, self.merges = np.array(entries, ENTRY), np.array(merges, MERGE)

@@ -5,11 +5,13 @@ Everything here is target-neutral LLVM IR, which LLVM lowers to whatever vector 
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -21,6 +23,12 @@ F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 VECTOR, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 FLOATS, LONGS = types.CPointer(types.float32), types.CPointer(types.int64)
 LOG2E = math.log2(math.e)
+CACHE_LINE = 64
+
+_Decorator = Callable[[Callable[..., Any]], Any]
+jit: _Decorator = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# Inlined before it is compiled. Each level of calls would optimise everything beneath it again.
+inlined: _Decorator = numba.njit(inline="always")
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -41,7 +49,7 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
     """Make `emit(builder, *values)` callable from Numba. A parameter of `None` is passed as its Numba type."""
 
     def define(emit: Callable[..., Any]) -> Any:
-        def resolve(*given: Any) -> Any:
+        def resolve(typing_context: Any, *given: Any) -> Any:
             def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
                 value = emit(builder, *(g if p is None else v for p, g, v in zip(parameters, given, values)))
                 return context.get_dummy_value() if value is None else value
@@ -49,15 +57,8 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
             return result(*(g if p is None else p for p, g in zip(parameters, given))), generate
 
         # Numba reads the number of arguments from the function's signature.
-        by_arity = {
-            1: lambda context, a: resolve(a),
-            2: lambda context, a, b: resolve(a, b),
-            3: lambda context, a, b, c: resolve(a, b, c),
-            4: lambda context, a, b, c, d: resolve(a, b, c, d),
-            5: lambda context, a, b, c, d, e: resolve(a, b, c, d, e),
-            6: lambda context, a, b, c, d, e, f: resolve(a, b, c, d, e, f),
-        }
-        return intrinsic(by_arity[len(parameters)])
+        resolve.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        return intrinsic(resolve)
 
     return define
 
@@ -88,6 +89,16 @@ def emit_store(b: Any, pointer: Any, index: Any, x: Any) -> None:
     b.store(x, b.bitcast(b.gep(pointer, [index]), x.type.as_pointer()), align=4)
 
 
+def emit_item(b: Any, pointer: Any, index: Any, offset: int = 0) -> Any:
+    return b.load(b.gep(pointer, [b.add(index, I64(offset))]))
+
+
+def emit_variable(b: Any, value: Any) -> Any:
+    variable = cgutils.alloca_once(b, value.type)
+    b.store(value, variable)
+    return variable
+
+
 def emit_fma(b: Any, x: Any, y: Any, z: Any) -> Any:
     return emit_call(b, f"llvm.fmuladd.v{LANES}f32", VECTOR, x, y, z)
 
@@ -97,9 +108,19 @@ def emit_prefetch(b: Any, address: Any, level: int = 1) -> None:
     emit_call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(4 - level), I32(1))
 
 
+def emit_prefetch_range(b: Any, address: Any, size: Any) -> None:
+    """Request `size` bytes for the second-level cache."""
+    with cgutils.for_range_slice(b, I64(0), size, I64(CACHE_LINE)) as (offset, _):
+        emit_prefetch(b, b.add(address, offset), level=2)
+
+
 def _maximum(b: Any, x: Any, y: Any) -> Any:
     """Gives `y` if either is NaN."""
     return b.select(b.fcmp_ordered(">", x, y), x, y)
+
+
+def _absolute(b: Any, x: Any) -> Any:
+    return emit_call(b, f"llvm.fabs.v{LANES}f32", VECTOR, x)
 
 
 def _exp2(b: Any, x: Any) -> Any:
@@ -116,7 +137,7 @@ def _exp2(b: Any, x: Any) -> Any:
 
 
 def _tanh(b: Any, x: Any) -> Any:
-    size = emit_call(b, f"llvm.fabs.v{LANES}f32", VECTOR, x)
+    size = _absolute(b, x)
     decay = _exp2(b, b.fmul(size, constant(-2 * LOG2E)))
     far = b.fdiv(b.fsub(constant(1.0), decay), b.fadd(constant(1.0), decay))
     # Near zero `1 - decay` cancels, and a large cap would magnify the error.
@@ -146,35 +167,43 @@ _define_operator(operator.mul, "fmul")
 
 floats = primitive(FLOATS, types.int64)(lambda b, address: b.inttoptr(address, F32.as_pointer()))
 longs = primitive(LONGS, types.int64)(lambda b, address: b.inttoptr(address, I64.as_pointer()))
+address_of = primitive(types.int64, FLOATS)(lambda b, pointer: b.ptrtoint(pointer, I64))
 skip = primitive(FLOATS, FLOATS, types.int64)(lambda b, pointer, count: b.gep(pointer, [count]))
 load = primitive(vector, FLOATS, types.int64)(emit_load)
 store = primitive(types.void, FLOATS, types.int64, vector)(emit_store)
+prefetch = primitive(types.void, types.int64, types.int64)(emit_prefetch_range)
 splat = primitive(vector, types.float32)(emit_splat)
 lane_numbers = primitive(vector, types.float32)(
     lambda b, first: b.fadd(emit_splat(b, first), ir.Constant(VECTOR, [float(lane) for lane in range(LANES)]))
 )
 fma = primitive(vector, vector, vector, vector)(emit_fma)
 maximum = primitive(vector, vector, vector)(_maximum)
+absolute = primitive(vector, vector)(_absolute)
 exp2 = primitive(vector, vector)(_exp2)
 tanh = primitive(vector, vector)(_tanh)
 largest = primitive(types.float32, vector)(lambda b, x: _across(b, x, lambda y, z: _maximum(b, y, z)))
 total = primitive(types.float32, vector)(lambda b, x: _across(b, x, b.fadd))
 
 
-@primitive(vector, vector, vector, vector)
-def mask(b: Any, scores: Any, distance: Any, window: Any) -> Any:
-    """`scores` where `0 <= distance < window`, and minus infinity elsewhere."""
-    seen = b.and_(b.fcmp_ordered(">=", distance, constant(0.0)), b.fcmp_ordered("<", distance, window))
+@primitive(vector, vector, vector, vector, vector)
+def mask(b: Any, scores: Any, keys: Any, first_key: Any, end_key: Any) -> Any:
+    """`scores` where `first_key <= keys < end_key`, and minus infinity elsewhere."""
+    seen = b.and_(b.fcmp_ordered(">=", keys, first_key), b.fcmp_ordered("<", keys, end_key))
     return b.select(seen, scores, constant(-math.inf))
 
 
-@primitive(types.int64, types.voidptr, types.int64)
+@primitive(types.int64, types.int64, types.int64)
 def take_ticket(b: Any, call: Any, counter: Any) -> Any:
-    """Add one to the call's `counter`-th field atomically, and return what it held."""
-    return b.atomic_rmw("add", b.gep(b.bitcast(call, I64.as_pointer()), [counter]), I64(1), "monotonic")
+    """Add one to the `counter`-th field of the record at `call` atomically, and return what it held."""
+    return b.atomic_rmw("add", b.gep(b.inttoptr(call, I64.as_pointer()), [counter]), I64(1), "monotonic")
 
 
 @primitive(types.void, types.int64, types.int64, types.int64)
 def copy_bytes(b: Any, destination: Any, source: Any, size: Any) -> None:
     pointers = (b.inttoptr(address, cgutils.voidptr_t) for address in (destination, source))
     cgutils.raw_memmove(b, *pointers, size, 1)
+
+
+@jit
+def round_up(n: int, step: int) -> int:
+    return (n + step - 1) // step * step

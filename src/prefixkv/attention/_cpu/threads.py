@@ -36,7 +36,8 @@ def _executor(pid: int) -> ThreadPoolExecutor:
 
 def run(kernel: Any, record: bytes, threads: int) -> None:
     """Call `kernel` on `threads` threads that share one writable copy of `record`, and wait for them."""
-    call = (ctypes.c_char * len(record)).from_buffer_copy(record)
+    memory = (ctypes.c_char * len(record)).from_buffer_copy(record)
+    call = ctypes.addressof(memory)
     if threads == 1:
         kernel.ctypes(call)
     elif parallel := _openmp():

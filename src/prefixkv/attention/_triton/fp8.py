@@ -8,8 +8,8 @@ PLAIN, E5M2, E4M3, E4M3_IN_HARDWARE = (tl.constexpr(n) for n in range(4))
 
 
 @triton.jit
-def decode(x: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """What a cache's elements stand for, as `DTYPE`."""
+def decode(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """What a cache's elements stand for. fp8 becomes fp16."""
     if FORMAT == E5M2:
         x = (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif FORMAT == E4M3:
@@ -17,8 +17,6 @@ def decode(x: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor
         x = bits.to(tl.float16, bitcast=True) * 256.0  # fp16's exponent bias is larger by 8
     elif FORMAT == E4M3_IN_HARDWARE:
         x = x.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    if x.dtype != DTYPE:
-        x = x.to(tl.float32).to(DTYPE)
     return x
 
 

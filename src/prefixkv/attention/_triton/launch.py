@@ -1,31 +1,39 @@
-"""Launches the Triton kernels. Grids and splits follow from the tensors' shapes, never from their values."""
+"""Launches the Triton kernels. Grids follow from the tensors' shapes, never from their values.
+
+Whatever is the same for every layer of a step is worked out once.
+"""
 
 from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from prefixkv.attention._triton import fp8, kernels, settings
-from prefixkv.attention._triton.settings import Tile
-from prefixkv.attention.backend import Cache, Scoring, Tables
+from prefixkv.attention._triton import arguments, fp8, settings
+from prefixkv.attention._triton.arguments import Form, Head, Mask, Partials, Pass, Results, Rows, Step, Tile
+from prefixkv.attention._triton.attend import attend
+from prefixkv.attention._triton.merge import merge
+from prefixkv.attention._triton.settings import Chip, Setting
+from prefixkv.attention._triton.variants import Variant
+from prefixkv.attention._triton.write import write
+from prefixkv.attention.backend import FP8_DTYPES, Cache, Queries, Scoring, Tables
 from prefixkv.errors import InvalidValueError
 
-_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_PRODUCTS = {torch.float32: arguments.FP32, torch.float16: arguments.FP16, torch.bfloat16: arguments.BF16}
 if settings.INTERPRETED:
-    _DTYPES[torch.bfloat16] = tl.float32  # the interpreter multiplies bf16's bits as if they were integers
+    _PRODUCTS[torch.bfloat16] = arguments.FP32  # the interpreter multiplies bf16's bits as if they were integers
 
 _LOG2E = math.log2(math.e)
-_NO_WINDOW = 2**30
+_ENDLESS = 2**30  # more keys or queries than any sequence has
 _WRITE_THREADS = 128  # each stores 8 elements, which are 128 bits of a 16-bit dtype
-_MERGE_HEADS = 4
-_FP32_SLICE = 32  # elements of a head that are multiplied at once
-_PROGRAMS_PER_PROCESSOR = 4  # enough loads in flight to fill the memory bus
+_MERGE_HEADS, _MERGE_ELEMENTS = 2, 4096  # at a time, in one program
 _SMALLEST_SPLIT = 128  # keys
+_STAY: AbstractContextManager[object] = nullcontext()
 
 
 def _ceil(n: int, step: int) -> int:
@@ -35,172 +43,207 @@ def _ceil(n: int, step: int) -> int:
 def _current(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device, wherever the tensors are."""
     if device.type == "cuda":
-        return torch.cuda.device(device)
+        return _STAY if torch.cuda.current_device() == device.index else torch.cuda.device(device)
     if device.type == "cpu" and settings.INTERPRETED:
-        return nullcontext()
+        return _STAY
     raise InvalidValueError(
         f"backend='triton' needs GPU tensors, but these are on {device}: use backend='auto', or set "
         f"TRITON_INTERPRET=1 before Triton is imported to run CPU tensors under its interpreter"
     )
 
 
-class _Head(NamedTuple):
-    """The kernels' DIM, PADDED and ALIGN for one head size."""
+def _widths(dim: int, most: int) -> list[int]:
+    """Cut a head into pieces of at most `most`. One piece will do if it wastes less than a quarter."""
 
-    dim: int
-    padded: int
-    align: int
+    def padded(size: int) -> int:
+        return max(16, 1 << (size - 1).bit_length())
 
-    @classmethod
-    def of(cls, dim: int) -> _Head:
-        return cls(dim, max(16, 1 << (dim - 1).bit_length()), math.gcd(dim, 8))
-
-    def suits(self, x: Tensor) -> bool:
-        token, head, element = x.stride()
-        return (element == 1 or self.dim == 1) and not (token % self.align or head % self.align or x.data_ptr() % 16)
-
-    def aligned(self, x: Tensor) -> Tensor:
-        """`x`, or a copy if it would need another variant of the kernel."""
-        return x if self.suits(x) else x.new_empty(x.shape).copy_(x)
-
-    def strides(self, x: Tensor) -> tuple[int, int]:
-        return x.stride(0) // self.align, x.stride(1) // self.align
+    width = min(most, padded(dim) if 4 * dim > 3 * padded(dim) else max(16, padded(dim) // 2))
+    return [min(width, padded(dim - start)) for start in range(0, dim, width)]
 
 
-class _Launcher:
-    def __init__(self, cache: Cache) -> None:
-        self._device = cache.k.device
-        with _current(self._device):
-            self._chip = settings.chip(self._device)
-        e4m3 = fp8.E4M3_IN_HARDWARE if self._chip.converts_e4m3 else fp8.E4M3
-        self._format = {torch.float8_e4m3fn: e4m3, torch.float8_e5m2: fp8.E5M2}.get(cache.dtype, fp8.PLAIN).value
-        self._k, self._v = _Head.of(cache.dim), _Head.of(cache.v_dim)
-
-    def _pages(self, cache: Cache) -> tuple[Tensor, Tensor]:
-        return (cache.k.view(torch.uint8), cache.v.view(torch.uint8)) if self._format else (cache.k, cache.v)
-
-    def _constants(self, cache: Cache) -> tuple[int, ...]:
-        return *cache.strides, cache.kv_heads, cache.block_size, self._format, *self._k, *self._v
+def _constants(*values: Any) -> list[Any]:
+    return [tuple(_constants(*value)) if isinstance(value, list) else tl.constexpr(value) for value in values]
 
 
-class Write(_Launcher):
+def _rows(x: Tensor, align: int) -> Rows | None:
+    """`None` unless `x` is laid out as the variants assume."""
+    token, head, element = x.stride()
+    if (element != 1 and x.shape[2] > 1) or (token | head) % align or x.data_ptr() % 16 or token | head >= 2**31:
+        return None
+    return Rows(x, token // align, head // align)
+
+
+def _input_rows(x: Tensor, align: int) -> Rows:
+    return _rows(x, align) or _new_rows(x.new_empty(x.shape).copy_(x), align)
+
+
+def _new_rows(x: Tensor, align: int) -> Rows:
+    _, heads, dim = x.shape
+    return Rows(x, heads * dim // align, dim // align)
+
+
+class _Kernels:
+    """The variants for one form of cache and one dtype of queries."""
+
+    def __init__(self, chip: Chip, cache: Cache, dtype: torch.dtype) -> None:
+        self.chip, self.settings = chip, chip.settings(dtype, cache)
+        self.k_align, self.v_align = math.gcd(cache.dim, 8), math.gcd(cache.v_dim, 8)
+        most = settings.FP32_WIDTH if dtype is torch.float32 else _ENDLESS
+        k_widths, v_widths = _widths(cache.dim, most), _widths(cache.v_dim, _ENDLESS)
+        if cache.is_latent:
+            v_widths = k_widths[: _ceil(cache.v_dim, k_widths[0])]
+        k = Head(*_constants(*cache.strides[:3], cache.dim, self.k_align, k_widths))
+        v = Head(*_constants(*cache.strides[3:], cache.v_dim, self.v_align, v_widths))
+        e4m3 = fp8.E4M3_IN_HARDWARE if chip.converts_e4m3 else fp8.E4M3
+        stored = {torch.float8_e4m3fn: e4m3, torch.float8_e5m2: fp8.E5M2}.get(cache.dtype, fp8.PLAIN)
+        self.form = Form(k, v, *_constants(cache.kv_heads, cache.block_size, stored.value, cache.is_latent))
+
+        is_half = dtype is torch.bfloat16 and cache.dtype in FP8_DTYPES  # see `attend._load_queries`
+        products = _PRODUCTS[torch.float16 if is_half else dtype]
+        splits_fp32 = chip.is_nvidia and dtype is torch.float32
+        self.attend = {
+            role: (
+                Variant(attend, num_warps=setting.warps, num_stages=setting.stages),
+                Tile(*_constants(setting.rows, setting.keys, role == "shared", products.value, splits_fp32)),
+            )
+            for role, setting in self.settings._asdict().items()
+        }
+        self.write = Variant(write, num_warps=_WRITE_THREADS // chip.warp_size)
+        self.write_rows = tl.constexpr(max(1, 8 * _WRITE_THREADS // max(k_widths[0], v_widths[0])))
+        self.merge = Variant(merge)
+        self.merge_sizes = _constants(
+            _MERGE_HEADS, min(16, _MERGE_ELEMENTS // _MERGE_HEADS >> (sum(v_widths) - 1).bit_length())
+        )
+
+
+@cache
+def _known_kernels(chip: Chip, device: torch.device) -> dict[object, _Kernels]:
+    return {}
+
+
+def _find_kernels(cache: Cache, dtype: torch.dtype) -> _Kernels:
+    with _current(device := cache.k.device):
+        known = _known_kernels(chip := settings.chip(device), device)
+    if (key := (cache.form, dtype)) not in known:
+        known[key] = _Kernels(chip, cache, dtype)
+    return known[key]
+
+
+def _pages(cache: Cache) -> tuple[Tensor, Tensor]:
+    return cache.as_bytes if cache.dtype in FP8_DTYPES else (cache.k, cache.v)
+
+
+class Write:
     def __init__(self, slots: Tensor, cache: Cache) -> None:
-        super().__init__(cache)
+        self._tokens, self._device = slots.shape[0], cache.k.device
         self._slots = slots.long().contiguous()
+        self._kernels: dict[torch.dtype, _Kernels] = {}
 
     def __call__(self, k: Tensor, v: Tensor, cache: Cache) -> None:
-        if not (tokens := k.shape[0]):
-            return
-        k, v = self._k.aligned(k), self._v.aligned(v)
-        rows = 8 * _WRITE_THREADS // max(self._k.padded, self._v.padded)
-        with _current(self._device):
-            kernels.write[(_ceil(tokens * cache.kv_heads, rows),)](
-                k, v, *self._pages(cache), self._slots, *self._k.strides(k), *self._v.strides(v),
-                tokens, cache.num_blocks * cache.block_size, cache.k_scale, cache.v_scale,
-                *self._constants(cache), rows, num_warps=_WRITE_THREADS // self._chip.warp_size, enable_fp_fusion=True,
-            )  # fmt: skip
+        if (kernels := self._kernels.get(k.dtype)) is None:
+            kernels = self._kernels[k.dtype] = _find_kernels(cache, k.dtype)
+        if self._tokens:
+            k_rows = _input_rows(k, kernels.k_align)
+            v_rows = k_rows if cache.is_latent else _input_rows(v, kernels.v_align)
+            grid = _ceil(self._tokens * cache.kv_heads, kernels.write_rows.value), 1, 1
+            step, scales = (self._slots, self._tokens, cache.num_blocks), (cache.k_scale, cache.v_scale)
+            with _current(self._device):
+                kernels.write(grid, k_rows, v_rows, *_pages(cache), step, scales, kernels.form, kernels.write_rows)
 
 
-class _Pass(NamedTuple):
-    """The launches for the sequences of one kind. See `kernels.attend` for the two limits."""
+class _Launches(NamedTuple):
+    """All that attention launches for one number of query heads."""
 
-    tile: Tile
-    programs: int
-    only_up_to: int
-    skip_up_to: int
-    part_tokens: int
-    splits: int
-    prefix_splits: int
+    kernels: _Kernels
+    passes: list[tuple[Variant, tuple[int, int, int], tuple[Step, Mask, Pass, Form, Tile]]]
+    partial_floats: int  # 0 if nothing is merged
+    partial_offsets: tuple[int, int]
+    merge_grid: tuple[int, int, int]
 
 
-class Attend(_Launcher):
-    def __init__(self, tables: Tables, cache: Cache, tokens: int, window: int | None) -> None:
-        super().__init__(cache)
-        self._tables = [table.int().contiguous() for table in tables[:3]]
-        self._sequences, self._width = tables.block_tables.shape
-        self._tokens, self._window = tokens, min(window or _NO_WINDOW, _NO_WINDOW)
-        self._sharing = tables.shared is not None and window is None and self._sequences > 1
-        # An argument that a launch does not use still needs its usual type, or it would be another variant.
-        self._shared = self._tables[1] if tables.shared is None else tables.shared.contiguous()
+class Attend:
+    def __init__(self, queries: Queries, cache: Cache) -> None:
+        self._queries, self._device = queries, cache.k.device
+        self._tables = [table.int().contiguous() for table in queries.tables[:3]]
+        window, chunk, until = queries.mask
+        reach = min(window or _ENDLESS, _ENDLESS), chunk or _ENDLESS
+        self._mask = Mask(*reach, self._ints(until), int(until is not None))
+        self._most_keys = min(queries.tables.block_tables.shape[1] * cache.block_size, *reach)
         self._unused = torch.empty(4, dtype=torch.float32, device=self._device)
+        self._launches: dict[tuple[int, torch.dtype], _Launches] = {}
 
-    def _splits(self, programs: int, cache: Cache) -> int:
-        """How many ways to split the keys when `programs` tiles a head would leave processors idle."""
-        wanted = _ceil(_PROGRAMS_PER_PROCESSOR * self._chip.processors, max(1, programs) * cache.kv_heads)
-        longest = min(self._width * cache.block_size, self._window)
-        return max(1, min(wanted, longest // _SMALLEST_SPLIT, int(kernels.MAX_PARTS.value) // 2))
+    def _ints(self, x: Tensor | None) -> Tensor:
+        return self._tables[1] if x is None else x.int().contiguous()
 
-    def _passes(self, tiles: settings.Tiles, group: int, cache: Cache) -> list[_Pass]:
-        tokens, sequences, small, large = self._tokens, self._sequences, tiles.decode, tiles.prefill
-        per_token = _ceil(group, small.rows)
-        splits = self._splits(sequences * per_token, cache)
-        prefix_splits = self._splits(_ceil(sequences * group, tiles.shared.rows), cache) if self._sharing else 0
-        if tokens <= sequences:  # decode, almost certainly, and small tiles are right for whatever else it is
-            return [_Pass(small, tokens * group // small.rows + sequences + 1, 0, 0, tokens, splits, prefix_splits)]
-        short, busy = max(1, small.rows // group), tokens * group // large.rows
-        # Large tiles are bound by arithmetic, so one program to a processor is enough.
-        large_splits = self._splits(_PROGRAMS_PER_PROCESSOR * (busy + 1), cache)
-        return [
-            _Pass(small, (sequences + 1) * per_token, short, 0, (sequences + 1) * short, splits, prefix_splits),
-            _Pass(large, busy + sequences + 1, 0, short, tokens, large_splits, 0),
-        ]
+    def _roles(self, decode: Setting, group: int, has_shared: bool) -> list[tuple[str, int, int]]:
+        """The variant of each pass, and the fewest and most queries of the sequences that it takes."""
+        if self._queries.batch_invariant:
+            return [("prefill", 1, _ENDLESS)]
+        roles = [("decode", 1, _ENDLESS)]  # almost certainly all it is, and small tiles are right for anything else
+        if self._queries.tokens > len(self._tables[2]):
+            short = max(1, decode.rows // group)
+            roles = [("decode", 1, short), ("prefill", short + 1, _ENDLESS)]
+        return roles + [("shared", 1, _ENDLESS)] * has_shared
+
+    def _plan(self, heads: int, dtype: torch.dtype, cache: Cache) -> _Launches:
+        kernels, group, tokens = _find_kernels(cache, dtype), heads // cache.kv_heads, self._queries.tokens
+        sequences, width = self._tables[0].shape
+        shared = self._queries.shared if sequences > 1 else None
+        has_shared = shared is not None
+        step = Step(*self._tables, self._ints(shared), int(has_shared), width, tokens, sequences, group)
+        can_split = self._most_keys >= 2 * _SMALLEST_SPLIT and not self._queries.batch_invariant
+
+        passes, num_partials = [], 0
+        for role, fewest, most in self._roles(kernels.settings.decode, group, has_shared):
+            setting, (variant, tile) = getattr(kernels.settings, role), kernels.attend[role]
+            wanted = max(1, setting.occupancy * kernels.chip.processors // cache.kv_heads)
+            plan = Pass(fewest, most, wanted, _SMALLEST_SPLIT if can_split else _ENDLESS, num_partials)
+            # Each item that has rows may leave one tile partly empty.
+            queries = sequences if role == "shared" else min(tokens, most * (sequences + 1))
+            tiles = queries * group // setting.rows + min(sequences + 1, queries // fewest)
+            extra = min(wanted, tiles * (self._most_keys // _SMALLEST_SPLIT)) * can_split
+            grid = max(1, tiles + extra) * cache.kv_heads, 1, 1
+            passes.append((variant, grid, (step, self._mask, plan, kernels.form, tile)))
+            num_partials += extra * setting.rows // group + sequences * has_shared
+
+        lse_at = num_partials * heads * cache.v_dim
+        places_at = lse_at + num_partials * heads
+        merge_grid = tokens, min(_ceil(heads, _MERGE_HEADS), _ceil(8 * kernels.chip.processors, tokens)), 1
+        return _Launches(kernels, passes, num_partials and places_at + 4 * tokens, (lse_at, places_at), merge_grid)
+
+    def _optional(self, x: Tensor | None) -> tuple[Tensor, int]:
+        return (self._unused, 0) if x is None else (x.float().contiguous(), 1)
 
     def __call__(self, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
-        if self._tokens:
-            result = out if self._v.suits(out) else out.new_empty(out.shape)
-            with _current(self._device):
-                self._launch(self._k.aligned(q), cache, scoring, result, lse)
-            if result is not out:
-                out.copy_(result)
-
-    def _launch(self, q: Tensor, cache: Cache, scoring: Scoring, out: Tensor, lse: Tensor | None) -> None:
-        heads, sizes = q.shape[1], (self._tokens, self._sequences)
-        group, tiles = heads // cache.kv_heads, self._chip.tiles(q.dtype, max(self._k.padded, self._v.padded))
-        optional = lse, scoring.sinks, scoring.alibi_slopes
-        has_lse, has_sinks, has_slopes = (int(x is not None) for x in optional)
-        lse, sinks, slopes = (self._unused if x is None else x.float().contiguous() for x in optional)
-        cap = scoring.softcap
-        factors = scoring.scale * cache.k_scale * (1 / cap if cap else _LOG2E), (cap or 0.0) * _LOG2E, cache.v_scale
-        products: tuple[object, ...] = _DTYPES[q.dtype], None, self._k.padded
-        if q.dtype is torch.float32:
-            products = tl.float32, self._chip.fp32_precision, min(self._k.padded, _FP32_SLICE)
-        pages, constants, out_strides = self._pages(cache), self._constants(cache), self._v.strides(out)
-
-        for work in self._passes(tiles, group, cache):
-            parts, limits = work.splits + work.prefix_splits, (work.only_up_to, work.skip_up_to)
-            part_data = part_lse = self._unused
-            if parts > 1:
-                part_data = self._unused.new_empty((work.part_tokens, heads, parts, cache.v_dim))
-                part_lse = self._unused.new_empty((work.part_tokens, heads, parts))
-            launches = [(work.tile, work.programs, work.splits, 0)]
-            if work.prefix_splits:
-                programs = self._sequences * _ceil(group, tiles.shared.rows)
-                launches.append((tiles.shared, programs, work.prefix_splits, work.splits))
-            for tile, programs, splits, first_part in launches:
-                kernels.attend[programs, cache.kv_heads, splits](
-                    q, *pages, out, part_data, lse, part_lse, sinks, slopes, *self._tables, self._shared,
-                    *self._k.strides(q), *out_strides, self._width, *sizes, group, self._window,
-                    *limits, parts, first_part, has_lse, has_sinks, has_slopes, int(work.prefix_splits > 0), *factors,
-                    *constants, *products, tile.rows, tile.keys, first_part > 0,
-                    num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
-                )  # fmt: skip
-            if parts > 1:
-                kernels.merge[work.part_tokens, _ceil(heads, _MERGE_HEADS)](
-                    out, part_data, lse, part_lse, sinks, *self._tables[1:], self._shared, *out_strides, *sizes, heads,
-                    *limits, parts, work.splits, has_lse, has_sinks, cache.v_scale, *self._v, _MERGE_HEADS,
-                    enable_fp_fusion=True,
-                )  # fmt: skip
+        if not self._queries.tokens:
+            return
+        if (launches := self._launches.get(key := (q.shape[1], q.dtype))) is None:
+            launches = self._launches[key] = self._plan(*key, cache)
+        kernels, passes, floats, offsets, merge_grid = launches
+        scale, cap, sinks, slopes = scoring
+        factors = scale * cache.k_scale * (1 / cap if cap else _LOG2E), (cap or 0.0) * _LOG2E, cache.v_scale
+        weighting = arguments.Scoring(*factors, *self._optional(sinks), *self._optional(slopes))
+        out_rows = _rows(out, kernels.v_align) or _new_rows(out.new_empty(out.shape), kernels.v_align)
+        results = Results(out_rows, *self._optional(lse))
+        # Not kept between calls: a CUDA graph must own the memory that it writes.
+        partials = Partials(self._unused.new_empty(floats) if floats else self._unused, int(floats > 0), *offsets)
+        layer = _input_rows(q, kernels.k_align), *_pages(cache), results, partials, weighting
+        with _current(self._device):
+            for variant, grid, fixed in passes:
+                variant(grid, *layer, *fixed)
+            if floats:
+                kernels.merge(merge_grid, results, partials, weighting, key[0], kernels.form.v, *kernels.merge_sizes)
+        if out_rows.data is not out:
+            out.copy_(out_rows.data)
 
 
 def precompile(cache: Cache, dtype: torch.dtype) -> None:
-    """Launch every variant once, on a step that is all padding and so neither reads nor writes the cache.
-
-    It takes the real cache, because on AMD a tensor's size selects the variant too.
-    """
+    """Launch every variant once, on a step that is all padding and so neither reads nor writes the cache."""
     tokens, sequences, device = 3, 2, cache.k.device
     k = torch.zeros((tokens, cache.kv_heads, cache.dim), dtype=dtype, device=device)
     v = k.new_zeros((tokens, cache.kv_heads, cache.v_dim))
     Write(torch.full((tokens,), -1, device=device), cache)(k, v, cache)
     shapes = (sequences, 1), (sequences + 1,), (sequences,), (sequences, 4)
     tables = Tables(*(torch.zeros(shape, dtype=torch.int32, device=device) for shape in shapes))
-    Attend(tables, cache, tokens, None)(k, cache, Scoring(1.0), v, None)
+    Attend(Queries(tokens, tables), cache)(k, cache, Scoring(1.0), v, None)

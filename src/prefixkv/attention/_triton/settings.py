@@ -8,53 +8,76 @@ from typing import NamedTuple
 import torch
 import triton
 
+from prefixkv.attention.backend import Cache
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
-class Tile(NamedTuple):
+class Setting(NamedTuple):
     rows: int  # query tokens x the query heads of one KV head
     keys: int
     warps: int
     stages: int  # the page look-up takes stages of its own, so K and V are double-buffered only from 5
+    occupancy: int  # programs that one processor holds at once, by their registers and shared memory
 
 
-class Tiles(NamedTuple):
-    decode: Tile
-    shared: Tile
-    prefill: Tile
+class Settings(NamedTuple):
+    decode: Setting
+    shared: Setting
+    prefill: Setting
 
 
-# For each architecture, with 16-bit queries: heads of up to 128, then of up to 256. Hopper's matrix instructions
-# need 64 rows.
-_TABLE = {
-    "sm_80": [((16, 64, 4, 5), (64, 32, 8, 5), (128, 32, 8, 5)), ((16, 32, 4, 5), (32, 32, 8, 3), (64, 32, 8, 3))],
-    "sm_90": [((16, 64, 4, 5), (64, 32, 4, 5), (128, 64, 8, 5)), ((16, 32, 4, 5), (64, 32, 8, 5), (64, 32, 8, 5))],
-    "sm_100": [((16, 64, 4, 5), (64, 32, 4, 5), (128, 64, 8, 3)), ((16, 32, 4, 5), (64, 32, 8, 3), (64, 32, 8, 3))],
-    "gfx942": [((16, 64, 4, 1), (64, 32, 4, 1), (128, 32, 4, 1)), ((16, 32, 4, 1), (64, 32, 4, 1), (64, 32, 4, 1))],
+# For 16-bit queries, by architecture and kind of head. Hopper's matrix instructions need 64 rows.
+TABLE = {
+    ("sm_80", "128"): ((16, 32, 4, 5, 4), (64, 32, 8, 5, 1), (128, 32, 8, 5, 1)),
+    ("sm_80", "256"): ((16, 32, 4, 5, 2), (32, 32, 8, 3, 1), (64, 32, 8, 3, 1)),
+    ("sm_80", "576"): ((16, 16, 8, 3, 1), (16, 16, 8, 3, 1), (16, 16, 8, 3, 1)),
+    ("sm_80", "latent"): ((16, 32, 8, 3, 1), (16, 32, 8, 3, 1), (16, 32, 8, 3, 1)),
+    ("sm_90", "128"): ((16, 32, 4, 5, 4), (64, 32, 4, 5, 2), (64, 64, 4, 5, 2)),
+    ("sm_90", "256"): ((16, 32, 4, 5, 2), (64, 32, 8, 5, 1), (128, 32, 8, 5, 1)),
+    ("sm_90", "576"): ((16, 32, 8, 3, 1), (64, 16, 8, 3, 1), (64, 16, 8, 3, 1)),
+    ("sm_90", "latent"): ((16, 32, 8, 5, 1), (64, 32, 8, 3, 1), (64, 32, 8, 3, 1)),
+    ("sm_100", "128"): ((16, 32, 4, 5, 4), (64, 32, 4, 5, 2), (128, 64, 8, 3, 1)),
+    ("sm_100", "256"): ((16, 32, 4, 5, 2), (64, 32, 8, 3, 1), (64, 32, 8, 3, 1)),
+    ("sm_100", "576"): ((16, 32, 8, 3, 1), (16, 32, 8, 3, 1), (16, 32, 8, 3, 1)),
+    ("sm_100", "latent"): ((16, 32, 8, 5, 1), (16, 32, 8, 3, 1), (16, 32, 8, 3, 1)),
+    ("gfx942", "128"): ((16, 64, 4, 1, 2), (64, 32, 4, 1, 1), (128, 32, 4, 1, 1)),
+    ("gfx942", "256"): ((16, 32, 4, 1, 2), (64, 32, 4, 1, 1), (64, 32, 4, 1, 1)),
+    ("gfx942", "576"): ((16, 16, 4, 1, 1), (16, 16, 4, 1, 1), (16, 16, 4, 1, 1)),
+    ("gfx942", "latent"): ((16, 16, 4, 1, 1), (16, 16, 4, 1, 1), (16, 16, 4, 1, 1)),
     # Any other NVIDIA chip, with as little as 99 KB of shared memory.
-    "sm_86": [((16, 64, 4, 5), (64, 32, 8, 3), (128, 32, 8, 3)), ((16, 32, 4, 3), (32, 32, 8, 3), (64, 32, 8, 3))],
+    ("sm_86", "128"): ((16, 32, 4, 5, 2), (64, 32, 8, 3, 1), (128, 32, 8, 3, 1)),
+    ("sm_86", "256"): ((16, 32, 4, 3, 2), (32, 32, 8, 3, 1), (64, 32, 8, 3, 1)),
+    ("sm_86", "576"): ((16, 16, 8, 3, 1), (16, 16, 8, 3, 1), (16, 16, 8, 3, 1)),
+    ("sm_86", "latent"): ((16, 32, 8, 3, 1), (16, 32, 8, 3, 1), (16, 32, 8, 3, 1)),
 }
 # fp32 is for checking results rather than for serving, so one modest setting does for every chip.
-_FP32 = (16, 32, 8, 1), (32, 16, 8, 1), (32, 32, 8, 1)
+FP32 = (16, 16, 8, 1, 1), (16, 16, 8, 1, 1), (16, 16, 8, 1, 1)
+FP32_WIDTH = 64  # elements of a key that are multiplied at once
+
+
+def head_kind(cache: Cache) -> str:
+    """The largest head size of a row of the table. The largest heads need less memory if they are latent."""
+    size = max(cache.dim, cache.v_dim)
+    return "128" if size <= 128 else "256" if size <= 256 else "latent" if cache.is_latent else "576"
 
 
 class Chip(NamedTuple):
-    architecture: str  # a key of the table
+    architecture: str  # as in the table
     processors: int
     converts_e4m3: bool
 
-    def tiles(self, dtype: torch.dtype, head_size: int) -> Tiles:
-        row = _FP32 if dtype is torch.float32 else _TABLE[self.architecture][head_size > 128]
-        return Tiles(*(Tile(*tile) for tile in row))
+    def settings(self, dtype: torch.dtype, cache: Cache) -> Settings:
+        row = FP32 if dtype is torch.float32 else TABLE[self.architecture, head_kind(cache)]
+        return Settings(*(Setting(*setting) for setting in row))
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.architecture.startswith("sm")
 
     @property
     def warp_size(self) -> int:
-        return 32 if self.architecture.startswith("sm") else 64
-
-    @property
-    def fp32_precision(self) -> str:
-        """NVIDIA's matrix units round fp32 to 10 bits, unless three products are added up."""
-        return "tf32x3" if self.architecture.startswith("sm") else "ieee"
+        return 32 if self.is_nvidia else 64
 
 
 @cache
@@ -67,4 +90,4 @@ def chip(device: torch.device) -> Chip:
     if target.backend == "hip":
         return Chip("gfx942", properties["multiprocessor_count"], converts_e4m3=False)
     name = f"sm_{target.arch}"
-    return Chip(name if name in _TABLE else "sm_86", properties["multiprocessor_count"], target.arch >= 89)
+    return Chip(name if (name, "128") in TABLE else "sm_86", properties["multiprocessor_count"], target.arch >= 89)
