@@ -56,6 +56,12 @@ class Rows(NamedTuple):
     stride_head: int
 
 
+class Slots(NamedTuple):
+    of_tokens: Tensor
+    tokens: int
+    num_blocks: int
+
+
 class Step(NamedTuple):
     block_tables: Tensor
     query_start: Tensor

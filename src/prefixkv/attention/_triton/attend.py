@@ -38,8 +38,6 @@ from prefixkv.attention._triton.common import (
 )
 from prefixkv.attention._triton.schedule import MEMBER, find_work, read_item, visible_keys
 
-Pieces = tuple[tl.tensor, ...]
-
 
 @triton.jit
 def _as_operand(x: tl.tensor, tile: Tile) -> tl.tensor:
@@ -53,8 +51,8 @@ def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, tile: Tile) -> tl.
 
 
 @triton.jit
-def _load(rows: tl.tensor, used: tl.tensor, head: Head, FORMAT: tl.constexpr) -> Pieces:
-    pieces: Pieces = ()
+def _load(rows: tl.tensor, used: tl.tensor, head: Head, FORMAT: tl.constexpr) -> tl.tuple:
+    pieces: tl.tuple = ()
     for piece in tl.static_range(len(head.widths)):
         at = columns(head, piece)
         pieces += (fp8.decode(tl.load(rows + at, used[:, None] & (at < head.dim), 0), FORMAT),)
@@ -62,14 +60,14 @@ def _load(rows: tl.tensor, used: tl.tensor, head: Head, FORMAT: tl.constexpr) ->
 
 
 @triton.jit
-def _load_queries(rows: tl.tensor, used: tl.tensor, head: Head, tile: Tile) -> tuple[Pieces, tl.tensor]:
+def _load_queries(rows: tl.tensor, used: tl.tensor, head: Head, tile: Tile) -> tuple[tl.tuple, tl.tensor]:
     """The queries as operands, and a factor for each row's products.
 
     fp8 widens to fp16 in one instruction and to bf16 in four. So bf16 queries over fp8 keys become fp16, once, each
     row scaled by the power of two that brings its largest element just below fp16's limit.
     """
     pieces, factor = _load(rows, used, head, fp8.PLAIN), tl.full([tile.rows], 1.0, tl.float32)
-    operands: Pieces = ()
+    operands: tl.tuple = ()
     if tile.products == FP16 and rows.dtype.element_ty == tl.bfloat16:
         peak = tl.zeros([tile.rows], tl.float32)
         for piece in tl.static_range(len(pieces)):
@@ -116,7 +114,7 @@ def attend(
     slope = tl.load(scoring.slopes + head, only_if(scoring.has_slopes, used), 0.0) * LOG2E
     table = step.block_tables + item.sequence.to(tl.int64) * step.width
     row_max, row_sum = tl.full([tile.rows], FLOOR, tl.float32), tl.zeros([tile.rows], tl.float32)
-    sums: Pieces = ()
+    sums: tl.tuple = ()
     for piece in tl.static_range(len(form.v.widths)):
         sums += (tl.zeros([tile.rows, form.v.widths[piece]], tl.float32),)
 
@@ -151,7 +149,7 @@ def attend(
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
-        new_sums: Pieces = ()
+        new_sums: tl.tuple = ()
         for piece in tl.static_range(len(sums)):
             faded = sums[piece] * decay[:, None]
             new_sums += (_dot(_as_operand(weights, tile), _as_operand(v[piece], tile), faded, tile),)

@@ -64,7 +64,7 @@ def normalise(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tuple[
 @triton.jit
 def finish(
     results: Results, scoring: Scoring, form: Head, heads: tl.tensor, token: tl.tensor, head: tl.tensor,
-    used: tl.tensor, sums: tuple[tl.tensor, ...], row_max: tl.tensor, row_sum: tl.tensor,
+    used: tl.tensor, sums: tl.tuple, row_max: tl.tensor, row_sum: tl.tensor,
 ) -> None:  # fmt: skip
     """Add the sinks to some rows' softmax, and store their results."""
     sink = tl.load(scoring.sinks + head, only_if(scoring.has_sinks, used), -float("inf")) * LOG2E

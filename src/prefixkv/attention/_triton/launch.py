@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from prefixkv.attention._triton import arguments, fp8, settings
-from prefixkv.attention._triton.arguments import Form, Head, Mask, Partials, Pass, Results, Rows, Step, Tile
+from prefixkv.attention._triton.arguments import Form, Head, Mask, Partials, Pass, Results, Rows, Slots, Step, Tile
 from prefixkv.attention._triton.attend import attend
 from prefixkv.attention._triton.merge import merge
 from prefixkv.attention._triton.settings import Chip, Setting
@@ -137,7 +137,7 @@ def _pages(cache: Cache) -> tuple[Tensor, Tensor]:
 class Write:
     def __init__(self, slots: Tensor, cache: Cache) -> None:
         self._tokens, self._device = slots.shape[0], cache.k.device
-        self._slots = slots.long().contiguous()
+        self._slots = Slots(slots.long().contiguous(), self._tokens, cache.num_blocks)
         self._kernels: dict[torch.dtype, _Kernels] = {}
 
     def __call__(self, k: Tensor, v: Tensor, cache: Cache) -> None:
@@ -147,9 +147,9 @@ class Write:
             k_rows = _input_rows(k, kernels.k_align)
             v_rows = k_rows if cache.is_latent else _input_rows(v, kernels.v_align)
             grid = _ceil(self._tokens * cache.kv_heads, kernels.write_rows.value), 1, 1
-            step, scales = (self._slots, self._tokens, cache.num_blocks), (cache.k_scale, cache.v_scale)
+            layer = k_rows, v_rows, *_pages(cache), self._slots, cache.k_scale, cache.v_scale
             with _current(self._device):
-                kernels.write(grid, k_rows, v_rows, *_pages(cache), step, scales, kernels.form, kernels.write_rows)
+                kernels.write(grid, *layer, kernels.form, kernels.write_rows)
 
 
 class _Launches(NamedTuple):

@@ -23,7 +23,7 @@ def merge(
     for first_head in loop(tl.program_id(1) * HEADS, heads, tl.num_programs(1) * HEADS):
         head = first_head + tl.arange(0, HEADS)
         row_max, row_sum = tl.full([HEADS], FLOOR, tl.float32), tl.zeros([HEADS], tl.float32)
-        sums: tuple[tl.tensor, ...] = ()
+        sums: tl.tuple = ()
         for piece in tl.static_range(len(form.widths)):
             sums += (tl.zeros([HEADS, form.widths[piece]], tl.float32),)
         for done in loop(0, count, PARTS):
@@ -35,7 +35,7 @@ def merge(
             new_max = tl.maximum(row_max, tl.max(lse, 1))
             weights, decay = tl.exp2(lse - new_max[:, None]), tl.exp2(row_max - new_max)
             row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
-            new_sums: tuple[tl.tensor, ...] = ()
+            new_sums: tl.tuple = ()
             for piece in tl.static_range(len(form.widths)):
                 elements = columns(form, piece)[None, :, :]
                 source = partials.data + at[:, :, None] * form.dim + elements

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from prefixkv.attention._triton import fp8
-from prefixkv.attention._triton.arguments import Form, Head, Rows
+from prefixkv.attention._triton.arguments import Form, Head, Rows, Slots
 from prefixkv.attention._triton.common import columns, find_rows, find_slots
 
 
@@ -21,18 +21,17 @@ def _copy(source: tl.tensor, target: tl.tensor, kept: tl.tensor, scale: float, h
 
 @triton.jit
 def write(
-    k: Rows, v: Rows, k_cache: tl.tensor, v_cache: tl.tensor, step: tuple[tl.tensor, int, int],
-    scales: tuple[float, float], form: Form, ROWS: tl.constexpr,
+    k: Rows, v: Rows, k_cache: tl.tensor, v_cache: tl.tensor, slots: Slots, k_scale: float, v_scale: float,
+    form: Form, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program stores ROWS (token, head) pairs."""
-    slots, tokens, num_blocks = step
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token, head = rows // form.kv_heads, rows % form.kv_heads
-    slot = tl.load(slots + token, token < tokens, -1)
+    slot = tl.load(slots.of_tokens + token, token < slots.tokens, -1)
     block, offset = slot // form.block_size, slot % form.block_size
-    kept = (slot >= 0) & (block < num_blocks)
+    kept = (slot >= 0) & (block < slots.num_blocks)
     target = find_slots(k_cache, form.k, block, offset, head)
-    _copy(find_rows(k, form.k, token, head), target, kept, scales[0], form.k, form)
+    _copy(find_rows(k, form.k, token, head), target, kept, k_scale, form.k, form)
     if not form.is_latent:
         target = find_slots(v_cache, form.v, block, offset, head)
-        _copy(find_rows(v, form.v, token, head), target, kept, scales[1], form.v, form)
+        _copy(find_rows(v, form.v, token, head), target, kept, v_scale, form.v, form)
