@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from prefixkv import BlockManager, CapacityError, Sequence
-from prefixkv.pool import KVPool
+from prefixkv import CapacityError, Sequence
+from prefixkv.pool import KV, KVPool
 
 VOCAB, WIDTH, LAYERS, HEADS, KV_HEADS, HEAD_DIM = 512, 128, 2, 4, 2, 32
 
@@ -41,6 +41,8 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
+    specs = (KV(KV_HEADS, HEAD_DIM),) * LAYERS
+
     """A decoder over packed tokens. It knows nothing of sequences or blocks: `attend` does."""
 
     def __init__(self):
@@ -70,14 +72,12 @@ class Job:
 
 
 class Engine:
-    def __init__(self, model, num_blocks=256, block_size=16, max_tokens=128):
+    def __init__(self, model, num_blocks=256, block_size=16, max_tokens=128, max_running=None, **options):
         self.model = model
         self.max_tokens = max_tokens
-        self.pool = KVPool(
-            num_layers=LAYERS, num_kv_heads=KV_HEADS, head_dim=HEAD_DIM, num_blocks=num_blocks, block_size=block_size
-        )
+        self.pool = KVPool.from_layers(model.specs, num_blocks=num_blocks, block_size=block_size, max_running=max_running)
         self.pool.warmup()
-        self.manager = BlockManager(num_blocks, block_size, windows=self.pool.windows)
+        self.manager = self.pool.new_manager(**options)
         self.jobs: dict[Sequence, Job] = {}  # In order of arrival, so the newest is the first to be preempted.
 
     def submit(self, prompt, max_new_tokens, stop_token=None):

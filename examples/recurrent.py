@@ -2,16 +2,16 @@
 
     python examples/recurrent.py
 
-The engine keeps one working state for each running sequence. The manager says when to copy one into blocks of the KV
-pool as a checkpoint, and when to start from one. Each of eight chats gets a second turn, which resumes from the first.
+The pool keeps one working state for each running sequence. The manager says when to copy one into the pool's blocks
+as a checkpoint, and when to start from one. Each of eight chats gets a second turn, which resumes from the first.
 """
 
 import torch
-from engine import VOCAB, WIDTH, Engine, Model, generate_without_cache
+from engine import HEAD_DIM, KV_HEADS, VOCAB, WIDTH, Engine, Model, generate_without_cache
 from torch import nn
 from torch.nn import functional as F
 
-from prefixkv import BlockManager, Recurrent
+from prefixkv.pool import KV, State
 
 STATE_HEADS, STATE_DIM = 2, 64
 STATE_SHAPE = STATE_HEADS, STATE_DIM, STATE_DIM
@@ -37,6 +37,8 @@ class RecurrentLayer(nn.Module):
 
 
 class HybridModel(Model):
+    specs = KV(KV_HEADS, HEAD_DIM), State([STATE_SHAPE]), KV(KV_HEADS, HEAD_DIM)
+
     def __init__(self):
         super().__init__()
         self.recurrent = RecurrentLayer()
@@ -47,43 +49,20 @@ class HybridModel(Model):
         x = self.layers[0](self.embedding(token_ids), positions, attend, 0)
         sequences = zip(x.split(lengths or len(x)), states or [torch.zeros(STATE_SHAPE)])
         x = torch.cat([self.recurrent(tokens, state) for tokens, state in sequences])
-        x = self.layers[1](x, positions, attend, 1)
+        x = self.layers[1](x, positions, attend, 2)
         return self.head(F.rms_norm(x[rows], (WIDTH,)))
 
 
 class HybridEngine(Engine):
-    def __init__(self, model, num_blocks=256, block_size=16, max_tokens=128, max_running=4, prefix_cache=True):
-        super().__init__(model, num_blocks, block_size, max_tokens)
-        self.states = torch.empty(max_running, *STATE_SHAPE)
-        self.state_bytes = self.states.flatten(1).view(torch.uint8)
-        num_checkpoint_blocks, remainder = divmod(self.state_bytes.shape[1], self.pool.bytes_per_block)
-        assert not remainder, "pad the state to whole blocks"
-        self.manager = BlockManager(
-            num_blocks,
-            block_size,
-            windows=self.pool.windows,
-            recurrent=Recurrent(num_checkpoint_blocks),
-            max_running=max_running,
-            prefix_cache=prefix_cache,
-        )
+    def __init__(self, model, max_running=4, **options):
+        super().__init__(model, max_running=max_running, **options)
+        [self.states] = self.pool.states(1)
 
     def run_model(self, step):
-        self.prepare_states(step.states)
-        batch = self.pool.prepare(step.layout)
+        batch = self.pool.prepare(step.layout)  # This also saves, copies, zeroes and loads the states.
         lengths = (step.query_start[1:] - step.query_start[:-1]).tolist()
         states = [self.states[index] for index in step.seq_indices]
         return self.model(batch.token_ids, batch.positions, batch.attend, step.logit_rows, lengths, states)
-
-    def prepare_states(self, work):
-        """In this order: a state is saved or copied before its index is given to another sequence."""
-        for index, *blocks in work.saves.tolist():
-            self.pool.write_blocks(blocks, self.state_bytes[index].view(len(blocks), -1))
-        for source, destination in work.copies.tolist():
-            self.states[destination] = self.states[source]
-        for index in work.zeros.tolist():
-            self.states[index] = 0
-        for index, *blocks in work.loads.tolist():
-            self.state_bytes[index] = self.pool.read_blocks(blocks).flatten()
 
 
 def main():

@@ -6,6 +6,7 @@ Every slot that no query may see holds NaN, and every such table entry points fa
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,8 +37,17 @@ class Target:
     device: str = "cpu"
 
 
-def dense(q, k, v, *, scale=None, window=None, softcap=None, sinks=None, alibi_slopes=None):
+def visible(keys, queries, window=None, chunk=None, visible_until=None):
+    """`[queries, keys]`: which keys each of a sequence's last tokens sees."""
+    key, chunk = torch.arange(keys), chunk or WILD
+    query = key[keys - queries :, None]
+    ahead = key > query if visible_until is None else key >= visible_until.cpu()[:, None]
+    return ~ahead & (key > query - (window or WILD)) & (key // chunk >= query // chunk)
+
+
+def dense(q, k, v, *, scale=None, softcap=None, sinks=None, alibi_slopes=None, **mask):
     """One sequence's attention and log-sum-exp in float64. `q` is its last tokens."""
+    seen = visible(len(k), len(q), **mask)
     q, k, v = (x.cpu().double().transpose(0, 1) for x in (q, k, v))
     k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
     scores = q @ k.transpose(1, 2) * (scale or q.shape[2] ** -0.5)
@@ -46,11 +56,18 @@ def dense(q, k, v, *, scale=None, window=None, softcap=None, sinks=None, alibi_s
     key = torch.arange(k.shape[1])
     query = key[-q.shape[1] :, None]
     if alibi_slopes is not None:
-        scores = scores + alibi_slopes.cpu().double().view(-1, 1, 1) * (key - query)
-    scores = scores.where((key <= query) & (key > query - (window or WILD)), -torch.inf)
+        scores = scores - alibi_slopes.cpu().double().view(-1, 1, 1) * (key - query).abs()
+    scores = scores.where(seen, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.cpu().double().view(-1, 1, 1).expand(-1, q.shape[1], 1)], dim=2)
-    return (scores.softmax(2)[..., : len(key)] @ v).transpose(0, 1), scores.logsumexp(2).T
+    out, lse = (scores.softmax(2)[..., : len(key)] @ v).transpose(0, 1), scores.logsumexp(2).T
+    out[~seen.any(1)], lse[~seen.any(1)] = 0, -torch.inf
+    return out, lse
+
+
+def two_way(start, end):
+    """`Case.ends` for a span, such as an image's, whose tokens all see each other."""
+    return lambda at, keys: torch.where((at >= start) & (at < end), min(end, keys), at + 1)
 
 
 def nan_caches(blocks, block_size, kv_heads, dim, v_dim, dtype, layout="NHD", device="cpu"):
@@ -61,6 +78,8 @@ def nan_caches(blocks, block_size, kv_heads, dim, v_dim, dtype, layout="NHD", de
         return full(blocks, block_size, kv_heads, dim), full(blocks, block_size, kv_heads, v_dim)
     if layout == "HND":
         return tuple(full(blocks, kv_heads, block_size, d).transpose(1, 2) for d in (dim, v_dim))
+    if layout == "latent":
+        return (k := full(blocks, block_size, kv_heads, dim)), k[..., :v_dim]
     if layout == "paired":  # K and V of a block side by side
         return full(blocks, 2, block_size, kv_heads, dim).unbind(1)
     assert layout == "ragged"  # heads outermost, K and V in one row, and nothing aligned
@@ -81,6 +100,9 @@ class Case:
     layout: str = "NHD"
     scale: float | None = None
     window: int | None = None
+    chunk: int | None = None
+    ends: Callable | None = None  # gives `visible_until` from a sequence's query positions and its length
+    batch_invariant: bool = False
     softcap: float | None = None
     sinks: bool = False
     alibi: bool = False
@@ -105,34 +127,39 @@ class Case:
         q = random(int(starts[-1]) + self.extra_rows, self.heads, self.dim).to(self.dtype)
         scoring = {
             "scale": self.scale,
-            "window": self.window,
             "softcap": self.softcap,
             "sinks": (2 + random(self.heads)).to(device) if self.sinks else None,
             "alibi_slopes": (0.5 ** torch.linspace(1, 8, self.heads)).to(device) if self.alibi else None,
         }
         out = torch.zeros(len(q), self.heads, v_dim, dtype=torch.float64)
         lse = torch.full((len(q), self.heads), -torch.inf, dtype=torch.float64)
-        stored = {}
+        stored, mask, until = {}, {"window": self.window, "chunk": self.chunk}, torch.full((len(q),), WILD).int()
         for i, (keys, queries) in enumerate(self.sequences):
             if not keys or not queries:
                 continue
             k, v = (random(keys, self.kv_heads, d).to(kv_dtype) for d in (self.dim, v_dim))
+            v = k[..., :v_dim] if self.layout == "latent" else v
             tables[i, : needs[i]], free = free[: needs[i]], free[needs[i] :]
             if i in self.prefixes:
                 other, blocks = self.prefixes[i]
                 tables[i, :blocks] = tables[other, :blocks]
                 k[: blocks * size], v[: blocks * size] = (x[: blocks * size] for x in stored[other])
             stored[i] = k, v
-            first = max(0, keys - queries + 1 - (self.window or WILD))
-            seen = torch.arange(first, keys)
+            rows, own_mask = slice(starts[i], starts[i + 1]), dict(mask)
+            if self.ends:
+                until[rows] = own_mask["visible_until"] = self.ends(torch.arange(keys - queries, keys), keys)
+            used = visible(keys, queries, **own_mask).any(0).nonzero()[:, 0].tolist()
+            first, end = (used[0], used[-1] + 1) if used else (0, 0)
+            seen = torch.arange(first, end)
             for cache, x in zip(caches, (k, v)):
-                cache[tables[i, seen // size].to(device), (seen % size).to(device)] = x[first:].to(device)
-            tables[i, : first // size] = -WILD
-            rows = slice(starts[i], starts[i + 1])
-            out[rows], lse[rows] = dense(q[rows], k.double() * self.k_scale, v.double() * self.v_scale, **scoring)
+                cache[tables[i, seen // size].to(device), (seen % size).to(device)] = x[first:end].to(device)
+            tables[i, : first // size], tables[i, -(-end // size) :] = -WILD, WILD
+            k, v = k.double() * self.k_scale, v.double() * self.v_scale
+            out[rows], lse[rows] = dense(q[rows], k, v, **scoring, **own_mask)
         q[lse[:, 0] == -torch.inf] = torch.nan
         lengths = torch.tensor([keys for keys, _ in self.sequences], dtype=torch.int32)
-        options = scoring | {"k_scale": self.k_scale, "v_scale": self.v_scale}
+        options = scoring | mask | {"k_scale": self.k_scale, "v_scale": self.v_scale}
+        options |= {"visible_until": until.to(device) if self.ends else None, "batch_invariant": self.batch_invariant}
         if self.prefixes:
             options["shared_prefixes"] = find_shared_prefixes(tables.numpy(), starts.numpy(), lengths.numpy(), size)
             assert options["shared_prefixes"].saved_tokens

@@ -15,7 +15,7 @@ from tests.attention.cases import INTERPRETED, Target
 
 collect_ignore = [] if INTERPRETED else ["test_triton.py"]
 
-_NAMES = ["triton"] if INTERPRETED else ["reference", "numba", "numba+torch", "torch"]
+_NAMES = ["triton"] if INTERPRETED else ["reference", "numba", "numba-pairs", "numba+torch", "torch"]
 if torch.cuda.is_available() and not INTERPRETED:
     _NAMES.append("triton-gpu")
 
@@ -45,11 +45,20 @@ def _patch_triton_once(monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: (patched.clear(), launch(*a, **k))[1])
 
 
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=_NAMES)
 def target(request, monkeypatch):
     name = request.param
     if name == "torch":
         monkeypatch.setattr(dispatch, "_native", lambda: None)
+    if name in ("numba", "numba-pairs"):  # a processor without bf16 dot instructions imitates them
+        monkeypatch.setattr(pytest.importorskip("prefixkv.attention._cpu.native"), "MULTIPLIES_PAIRS", name != "numba")
     monkeypatch.setattr(dispatch, "LONG_PREFILL", 2 if name == "numba+torch" else math.inf)
     if name == "triton-gpu":
         return Target("triton", "cuda")

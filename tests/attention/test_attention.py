@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from prefixkv.attention import paged_attention, write_kv
-from tests.attention.cases import INTERPRETED, Case, assert_close, dense, nan_caches
+from tests.attention.cases import INTERPRETED, Case, assert_close, dense, nan_caches, two_way
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 # Prefill, decode, prefill after a hit, a first token, and a short run of drafts.
@@ -32,14 +32,29 @@ def test_any_ratio_of_heads(target, heads, kv_heads):
     Case([(40, 1), (30, 11), (9, 2)], heads, kv_heads).check(target)
 
 
-@pytest.mark.parametrize("dim", [8, 32, 33, 40, 64, 80, 96, 100, 128, 192, 256])
+@pytest.mark.parametrize("dim", [8, 32, 33, 40, 64, 80, 96, 100, 128, 192, 256, 320, 512, 575, 576])
 def test_odd_head_sizes(target, dim):
     Case([(11, 3), (20, 1)], 4, 1, dim, block_size=4, dtype=torch.bfloat16 if dim % 16 else torch.float32).check(target)
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (32, 72)])
+@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (32, 72), (576, 512), (64, 576)])
 def test_values_of_another_size(target, dim, v_dim):
     Case([(50, 9), (300, 1)], 2, 1, dim, v_dim, dtype=torch.float16).check(target)
+
+
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "heads", "dtype", "kv_dtype"),
+    [
+        (576, 512, 16, torch.bfloat16, None),
+        (576, 512, 3, torch.float32, None),
+        (320, 256, 20, torch.bfloat16, FP8[0]),
+        (72, 40, 2, torch.float16, None),
+        (64, 64, 5, torch.float32, None),
+    ],
+)
+def test_latent_attention(target, dim, v_dim, heads, dtype, kv_dtype):
+    scales = {"k_scale": 0.5, "v_scale": 0.5, "dtype": dtype, "kv_dtype": kv_dtype}
+    Case([(40, 7), (270, 1)], heads, 1, dim, v_dim, layout="latent", **scales).check(target)
 
 
 @pytest.mark.parametrize("block_size", [1, 3, 48, 256])
@@ -69,11 +84,6 @@ def test_every_finite_value_is_read_exactly(target, kv_dtype):
     tables = (torch.tensor(x, device=target.device) for x in ([[0]], [0, 1], [1]))
     got = paged_attention(q, k, v, *tables, backend=target.backend)
     torch.testing.assert_close(got.flatten(), values, atol=0, rtol=1e-6)
-
-
-@pytest.mark.parametrize("window", [1, 5, 16, 67, 10**9])
-def test_window_reads_nothing_behind_it(target, window):
-    Case([(200, 1), (150, 80), (3, 3)], 2, 1, window=window).check(target)
 
 
 @pytest.mark.parametrize(
@@ -137,26 +147,26 @@ def test_shared_prefixes(target, options, prefill):
     Case(sequences, **{"heads": 4, "kv_heads": 1} | options, prefixes=prefixes).check(target)
 
 
-def test_shared_prefixes_are_ignored_with_a_window(target):
-    Case([(70, 1), (75, 1), (90, 1)], 4, 1, window=30, prefixes={1: (0, 4), 2: (0, 4)}).check(target)
-
-
 @pytest.mark.parametrize("seed", range(4 if INTERPRETED else 40))
 def test_random_combinations(target, seed):
     rng = random.Random(seed)
     lengths = [rng.choice([1, 17, 96, 97, 193, rng.randint(1, 700)]) for _ in range(rng.randint(1, 4))]
     kv_heads, dtype = rng.randint(1, 3), rng.choice([torch.float32, torch.float16, torch.bfloat16])
+    dim, layout = rng.randint(16, 130), rng.choice(["NHD", "HND", "ragged", "latent"])
     Case(
         [(keys, min(keys, rng.choice([1, 1, 2, 7, 75]))) for keys in lengths],
         heads=kv_heads * rng.randint(1, 9),
         kv_heads=kv_heads,
-        dim=rng.randint(16, 130),
-        v_dim=rng.choice([0, 0, rng.randint(16, 130)]),
+        dim=dim,
+        v_dim=rng.choice([0, 0, rng.randint(16, dim if layout == "latent" else 130)]),
         block_size=rng.randint(1, 40),
         dtype=dtype,
         kv_dtype=rng.choice([dtype, dtype, *FP8]),
-        layout=rng.choice(["NHD", "HND", "ragged"]),
+        layout=layout,
         window=rng.choice([None, rng.randint(1, 600)]),
+        chunk=rng.choice([None, None, rng.randint(1, 600)]),
+        ends=rng.choice([None, None, two_way(lengths[0] - 40, lengths[0] - 3)]),
+        batch_invariant=rng.random() < 0.3,
         softcap=rng.choice([None, None, 20.0]),
         sinks=rng.random() < 0.3,
         alibi=rng.random() < 0.3,

@@ -15,20 +15,13 @@ from prefixkv.attention import paged_attention, write_kv
 from prefixkv.attention._cpu import abi, dispatch, threads
 from prefixkv.errors import InvalidValueError
 from prefixkv.pool import KVPool
-from tests.attention.cases import Case, Target, assert_close, python
+from tests.attention.cases import Case, Target, assert_close, python, two_way
 
 event = pytest.importorskip("numba.core.event")
 kernels = pytest.importorskip("prefixkv.attention._cpu.kernels")
 native = pytest.importorskip("prefixkv.attention._cpu.native")
 
 CPU = Target("cpu")
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("openmp", [True, False])
@@ -116,14 +109,18 @@ def test_stays_inside_its_tensors_whatever_the_tables_hold(monkeypatch):
         size, heads = rng.choice([1, 5, 60]), rng.randint(1, 9)
         dim, v_dim = (abi.CHUNK + rng.randint(0, 54) for _ in range(2))
         kv_dtype, tokens = rng.choice([torch.float32, torch.bfloat16]), rng.choice([2, 30])
+        dtype = rng.choice([torch.float32, kv_dtype])
         caches = [tensor(2, size, 1, d, dtype=kv_dtype) for d in (dim, v_dim)]
-        q, out = (tensor(tokens, heads, d, dtype=torch.float32) for d in (dim, v_dim))
+        q, out = (tensor(tokens, heads, d, dtype=dtype) for d in (dim, v_dim))
         k, v = (tensor(tokens, 1, d, dtype=kv_dtype) for d in (dim, v_dim))
         tables = torch.tensor([[number(2) for _ in range(12)] for _ in range(2)])
         starts = torch.tensor([0, *sorted(number(tokens + 1) for _ in range(2))])
         lengths = torch.tensor([number(12 * size + 1) for _ in range(2)])
         shared = torch.tensor([[size * number(3) % 2**31, number(2), rank, number(3)] for rank in range(2)]).int()
-        options = rng.choice([{}, {}, {"window": 7}, {"shared_prefixes": shared}])
+        options = rng.choice([{}, {}, {"window": 7}, {"chunk": 50}, {"shared_prefixes": shared}])
+        if rng.random() < 0.3:
+            options["visible_until"] = torch.tensor([number(int(lengths.min().clamp(min=0)) + 1) for _ in q])
+        options["batch_invariant"] = rng.random() < 0.2
         try:
             write_kv(k, v, *caches, torch.tensor([number(2 * size) if i < 4 else -1 for i in range(tokens)]))
             paged_attention(q, *caches, tables, starts, lengths, out=out, **options)
@@ -149,6 +146,8 @@ def test_nothing_compiles_after_warmup(monkeypatch):
         for batch in [1, 2, 16, 17] * 10:
             sequences = [(rng.randint(20, 80), rng.choice([1, 1, 2, 16, 20])) for _ in range(batch)]
             options = {"window": rng.choice([None, 9]), "softcap": rng.choice([None, 3.0]), "sinks": batch == 2}
+            options |= {"chunk": rng.choice([None, 24]), "ends": rng.choice([None, two_way(10, 30)])}
+            options["batch_invariant"] = rng.random() < 0.3
             (q, *caches, tables, starts, lengths), options, _, _ = Case(sequences, 2 * batch, **options).build()
             write_kv(q[:, :2], q[:, :2], *caches, torch.arange(len(q)))
             paged_attention(q, *caches, tables, starts, lengths, **options)
@@ -158,8 +157,9 @@ def test_nothing_compiles_after_warmup(monkeypatch):
 @pytest.mark.skipif(abi.LANES == 8, reason="the other tests already run on this machine's narrow vectors")
 def test_narrower_vectors_than_this_machines_are_right_too():
     assert python("-c", f"from {abi.__name__} import LANES; print(LANES)", ATEN_CPU_CAPABILITY="avx2") == "8\n"
-    options = ["-q", "-x", "-p", "no:cacheprovider", "-k", "(numba and not torch) or stays_inside"]
-    python("-m", "pytest", *options, "tests/attention/test_attention.py", __file__, ATEN_CPU_CAPABILITY="avx2")
+    options = ["-q", "-x", "-p", "no:cacheprovider", "-k", "(numba and not torch and not pairs) or stays_inside"]
+    files = [f"tests/attention/test_{name}.py" for name in ("attention", "masks", "invariance", "cpu")]
+    python("-m", "pytest", *options, *files, ATEN_CPU_CAPABILITY="avx2")
 
 
 def test_a_second_process_loads_the_kernels_from_disk():

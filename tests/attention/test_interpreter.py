@@ -2,16 +2,11 @@
 
 import re
 
-import numpy as np
 import pytest
 
 from tests.attention.cases import python
 
-triton = pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(
-    triton.__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0",
-    reason="Triton 3.6's interpreter cannot loop to a loaded bound with numpy 2.4",
-)
+pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize(
@@ -19,9 +14,10 @@ pytestmark = pytest.mark.skipif(
     [
         (["test_attention.py"], "any or random or size or scoring"),
         (["test_attention.py"], "not (any or random or size or scoring)"),
-        (["test_write.py", "test_triton.py", "../pool/test_steps.py"], "triton"),
+        (["test_masks.py", "test_invariance.py"], "triton"),
+        (["test_write.py", "test_triton.py", "../pool/test_steps.py", "../pool/test_layers.py"], "triton"),
     ],
-    ids=["shapes", "features", "writes-loads-and-pool"],
+    ids=["shapes", "features", "masks-and-invariance", "writes-loads-and-pool"],
 )
 def test_under_the_interpreter(files, selection):
     paths = [f"tests/attention/{file}" for file in files]

@@ -39,6 +39,13 @@ def test_writes_its_slots_and_nothing_else(target, layout, dtype, kv_dtype, k_sc
         assert torch.equal(all_bytes(ours), all_bytes(theirs))
 
 
+def test_a_latent_cache_takes_only_k(target):
+    caches = nan_caches(2, 4, 1, 72, 40, torch.float32, "latent", target.device)
+    k = torch.randn(8, 1, 72, device=target.device)
+    write_kv(k, -k[..., :40], *caches, torch.arange(8, device=target.device), backend=target.backend)
+    assert torch.equal(caches[0].flatten(0, 1), k)
+
+
 @pytest.mark.parametrize("slots", [[], [-1, -1]])
 def test_nothing_to_write_changes_no_byte(target, slots):
     caches = nan_caches(2, 4, 1, 32, 32, torch.float32, device=target.device)

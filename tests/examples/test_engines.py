@@ -75,8 +75,9 @@ def test_a_recurrent_layer_gives_the_same_tokens_with_the_cache_on_and_off(hybri
     assert cached.manager.stats().restored_checkpoints > 0 == uncached.manager.stats().cached_tokens
 
     class Forgetful(hybrid.HybridEngine):
-        def prepare_states(self, work):
-            super().prepare_states(work)
-            self.states[work.loads[:, 0]] = 0
+        def run_model(self, step):
+            for _, *blocks in step.states.loads.tolist():
+                self.pool.write_blocks(blocks, torch.zeros_like(self.pool.read_blocks(blocks)))
+            return super().run_model(step)
 
     assert chat(Forgetful(model, **options)) != expected

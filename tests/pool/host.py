@@ -4,11 +4,13 @@ import zlib
 
 import torch
 
-from prefixkv import BlockManager
 from prefixkv.pool import KVPool
-from tests.attention.cases import assert_close, dense
+from tests.attention.cases import INTERPRETED, assert_close, dense
 
 HEADS, KV_HEADS, DIM = 6, 2, 32
+WHERE = [{"backend": "triton"}] if INTERPRETED else [{"backend": "cpu"}, {"backend": "reference"}]
+if torch.cuda.is_available() and not INTERPRETED:
+    WHERE.append({"backend": "triton", "device": "cuda"})
 
 
 def make_pool(**options):
@@ -23,8 +25,7 @@ class Host:
         for layer in range(self.layers):
             for cache in self.pool.caches(layer):
                 cache.copy_(torch.full(cache.shape, torch.nan))
-        pool = self.pool
-        self.manager = BlockManager(pool.num_blocks, pool.block_size, windows=pool.windows, partial_hits=partial_hits)
+        self.manager = self.pool.new_manager(partial_hits=partial_hits)
 
     def project(self, layer, tokens):
         """q, k and v for every position, each a function of the layer and of all the tokens so far."""

@@ -84,11 +84,18 @@ def test_the_host_tier_pins_only_its_size_and_only_while_it_is_used(pinning):
     assert not runtime.pinned
 
 
-def test_memory_that_cannot_be_pinned_is_reported(pinning):
+def test_memory_that_cannot_be_pinned_is_reported_once(pinning, monkeypatch):
+    def launch(*size, device):
+        """torch reads CUDA's last error after each kernel, which clears it."""
+        runtime.error = 0
+        raise RuntimeError("CUDA error: out of memory")
+
     device, runtime = pinning
     runtime.error = 2
+    monkeypatch.setattr(torch, "ones", launch)
     with pytest.raises(InvalidValueError, match="lower host_blocks"):
         device.allocate(5)
+    assert not runtime.error, "the next unrelated call would report it"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -9,13 +9,10 @@ from prefixkv import BlockManager
 from prefixkv.attention import paged_attention, write_kv
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.pool import KVPool
-from tests.attention.cases import INTERPRETED
+from tests.attention.cases import assert_close, dense
 from tests.core.helpers import Stepped
-from tests.pool.host import DIM, HEADS, KV_HEADS, Host, make_pool
+from tests.pool.host import DIM, HEADS, KV_HEADS, WHERE, Host, make_pool
 
-WHERE = [{"backend": "triton"}] if INTERPRETED else [{"backend": "cpu"}, {"backend": "reference"}]
-if torch.cuda.is_available() and not INTERPRETED:
-    WHERE.append({"backend": "triton", "device": "cuda"})
 PROMPT = list(range(1, 23))
 FP8 = {"dtype": torch.float16, "kv_dtype": torch.float8_e4m3fn, "k_scale": 0.5, "v_scale": [2.0, 0.25]}
 
@@ -46,6 +43,25 @@ def test_scoring_options_reach_the_kernels(where):
     sinks, slopes = torch.rand(2, HEADS, device=host.pool.device)
     scoring = {"scale": 0.3, "softcap": 2, "sinks": sinks, "alibi_slopes": slopes}
     host.step([host.manager.open(PROMPT)], scoring=scoring)
+
+
+def test_each_layer_may_have_its_own_visible_until(where):
+    pool = make_pool(**where)
+    manager = pool.new_manager()
+    batch = pool.prepare(manager.plan([manager.open(PROMPT)]).layout)
+    q, k, v = torch.randn(3, len(PROMPT), KV_HEADS, DIM, device=pool.device)
+    until = torch.full((len(PROMPT),), len(PROMPT), device=pool.device)
+    for layer, mask in [(0, {"visible_until": until}), (1, {}), (1, {"visible_until": until.clamp(max=5)})]:
+        assert_close(batch.attend(layer, q, k, v, **mask), dense(q, k, v, **mask)[0])
+
+
+def test_batch_invariant_gives_a_hit_the_bits_of_a_miss(where):
+    pool, rows = make_pool(**where), []
+    manager, (q, k, v) = pool.new_manager(), torch.randn(3, 141, KV_HEADS, DIM, device=pool.device)
+    for cached in (0, 140):
+        with manager.open(range(141)) as seq, manager.plan([seq]) as step:
+            rows.append(pool.prepare(step.layout).attend(0, q[cached:], k[cached:], v[cached:], batch_invariant=True))
+    assert torch.equal(rows[0][-1], rows[1][0])
 
 
 def test_layer_groups_share_memory_and_run_far_past_the_window():
@@ -197,6 +213,9 @@ def test_a_step_that_does_not_suit_the_pool(manager, buffers, message):
         ({"k": None}, InvalidTypeError, "k must be a torch.Tensor"),
         ({"scale": float("nan")}, InvalidValueError, "scale must be finite"),
         ({"softcap": 0}, InvalidValueError, "softcap must be finite and above zero"),
+        ({"visible_until": torch.ones(2).int()}, InvalidValueError, r"visible_until must have shape \[3\]"),
+        ({"visible_until": torch.tensor([3, 3, 4])}, InvalidValueError, r"visible_until\[2\] is 4"),
+        ({"batch_invariant": 1}, InvalidTypeError, "batch_invariant must be"),
         ({"sinks": torch.ones(2)}, InvalidValueError, r"sinks must have shape \[6\]"),
     ],
 )
