@@ -1,6 +1,6 @@
 """Builds hostile inputs for attention, and computes in float64 what they should give.
 
-Every slot that no query may see holds NaN, and every such table entry points far outside the cache.
+Every slot that need not be read holds NaN, and every such table entry points far outside the cache.
 """
 
 import os
@@ -148,8 +148,8 @@ class Case:
             rows, own_mask = slice(starts[i], starts[i + 1]), dict(mask)
             if self.ends:
                 until[rows] = own_mask["visible_until"] = self.ends(torch.arange(keys - queries, keys), keys)
-            used = visible(keys, queries, **own_mask).any(0).nonzero()[:, 0].tolist()
-            first, end = (used[0], used[-1] + 1) if used else (0, 0)
+            first = int(visible(keys, queries, **mask)[0].nonzero()[0])
+            end = max(first, int(until[rows].max())) if self.ends else keys
             seen = torch.arange(first, end)
             for cache, x in zip(caches, (k, v)):
                 cache[tables[i, seen // size].to(device), (seen % size).to(device)] = x[first:end].to(device)

@@ -65,8 +65,9 @@ def test_visible_until_with_the_other_options(target, ends, options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"window": 30}, {"chunk": 50}, {"ends": ENDS["behind"]}, {"batch_invariant": True}], ids="+".join
+    "options",
+    [{"window": 30}, {"chunk": 50}, {"ends": lambda at, keys: at if keys == 70 else at // 3}, {"batch_invariant": True}],
+    ids="+".join,
 )
 def test_shared_prefixes_change_no_mask(target, options):
-    case = Case([(90, 1), (75, 1), (140, 1)], 4, 1, prefixes={1: (0, 3), 2: (0, 3)}, **options)
-    case.check(target)
+    Case([(70, 1), (75, 1), (140, 1)], 4, 1, prefixes={1: (0, 4), 2: (0, 4)}, **options).check(target)

@@ -167,8 +167,13 @@ def test_twelve_equal_layers_compiled_one_by_one(as_layer, num_graphs):
 
     torch._dynamo.reset()
     graphs, layers = [], [Layer(number) for number in range(12)]
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
     for layer in layers:
-        layer.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
+        layer.compile(backend=backend, fullgraph=True, dynamic=False)
     host = Host([*[KV(2, 32)] * 12, STATE])
     with torch._dynamo.config.patch(recompile_limit=12):
         for first in (1, 2):  # a second step, with a `Batch` of its own

@@ -113,8 +113,9 @@ def paged_attention(
 
     Args:
         q: `[T, heads, dim]`; fp32, fp16 or bf16. `heads` is a multiple of `kv_heads`.
-        k_cache, v_cache: as for `write_kv`. Slots that no query can see may hold anything.
-        block_tables: `[S, width]`, int32 or int64. Entries that no query can see may hold anything.
+        k_cache, v_cache: as for `write_kv`. A sequence is read from where its first query's window or chunk starts
+            to the last key that any query sees. All other slots may hold anything.
+        block_tables: `[S, width]`, int32 or int64. Entries outside that range may hold anything.
         query_start: `[S + 1]`: sequence i has rows `query_start[i]:query_start[i + 1]` of `q`.
         seq_lens: `[S]`: each sequence's number of keys.
         scale: multiplies the dot products; by default `dim ** -0.5`.

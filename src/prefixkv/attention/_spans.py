@@ -66,9 +66,10 @@ def read_tables(queries: Queries, cache: Cache) -> HostTables:
     firsts, ends, spans = first_keys.tolist(), end_keys.tolist(), []
     for i, row, end, length in sequences:
         if not 0 <= min(ends[row:end]) <= (end_key := max(ends[row:end])) <= length:
+            wrong = next(at for at in range(row, end) if not 0 <= ends[at] <= length)
             raise InvalidValueError(
-                f"visible_until[{row}:{end}] must be from 0 to seq_lens[{i}], which is {length}, but it is "
-                f"{end_keys[row:end]}: compute a two-way span in one step"
+                f"visible_until[{wrong}] is {ends[wrong]}, but must be from 0 to seq_lens[{i}], which is {length}: "
+                f"compute a two-way span in one step"
             )
         spans.append(Span(i, row, end - row, firsts[row], end_key))
         if not all_inside and firsts[row] < end_key:
