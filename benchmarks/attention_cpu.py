@@ -1,9 +1,10 @@
-"""The CPU back end against the best that torch can do, side by side.
+"""The CPU back end against vLLM's C++ kernel and the best that torch can do, side by side.
 
-    python benchmarks/attention_cpu.py [--threads 1 2] [--repeats 15] [--toy]
+    make peers
+    .venv-peers/bin/python -m benchmarks.attention_cpu [--threads 1 2] [--repeats 15] [--toy]
 
 Pages are shuffled and the methods take turns, so that they see the same machine. Times are medians. Every method's
-output is compared with the others' before it is timed.
+output is compared with the others' before it is timed. Outside the peers' environment, vLLM is left out.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from benchmarks.peers import vllm_attention
 from prefixkv import BlockManager
 from prefixkv.attention import paged_attention
 from prefixkv.core.scheduling.sharing import find_shared_prefixes
@@ -50,10 +52,19 @@ class Case:
         starts = torch.arange(batch + 1, dtype=torch.int32) * queries
         return cls(q, k, v, tables, starts, torch.full((batch,), context, dtype=torch.int32))
 
-    def paged(self, share: bool = False) -> Callable[[], Tensor]:
+    def paged(self, share: bool = False, **options: bool) -> Callable[[], Tensor]:
         arrays = self.tables, self.query_start, self.seq_lens
         shared = find_shared_prefixes(*(array.numpy() for array in arrays), BLOCK) if share else None
-        return lambda: paged_attention(self.q, self.k, self.v, *arrays, shared_prefixes=shared)
+        return lambda: paged_attention(self.q, self.k, self.v, *arrays, shared_prefixes=shared, **options)
+
+    def contestants(self) -> dict[str, Callable[[], Tensor]]:
+        methods = {"ours": self.paged(), "invariant": self.paged(batch_invariant=True)}
+        if vllm_attention.LIBRARIES.exists():
+            keys, values = (cache[self.tables].flatten(1, 2) for cache in (self.k, self.v))
+            methods["vllm"] = vllm_attention.attention(self.q, keys, values, self.query_start)
+        if len(self.q) == len(self.tables):
+            return methods | {"torch": self.gathered()}
+        return methods | self.contiguous()
 
     def gathered(self) -> Callable[[], Tensor]:
         """Decode in torch: gather each sequence into a reused buffer, and pass a group's query heads as rows."""
@@ -75,14 +86,15 @@ class Case:
 
     def contiguous(self) -> dict[str, Callable[[], Tensor]]:
         """Prefill in torch on KV that is already contiguous, with and without folding the query heads."""
-        k, v = (cache[self.tables[0]].flatten(0, 1).transpose(0, 1)[None].contiguous() for cache in (self.k, self.v))
-        q = self.q.transpose(0, 1)[None].contiguous()
+        k, v = (cache[self.tables].flatten(1, 2).transpose(1, 2).contiguous() for cache in (self.k, self.v))
+        q = self.q.unflatten(0, (len(k), -1)).transpose(1, 2).contiguous()
         queries, keys = q.shape[2], k.shape[2]
         mask = torch.full((queries, keys), -torch.inf, dtype=q.dtype).triu(keys - queries + 1)
-        folded, masks = q.view(1, KV_HEADS, -1, DIM), mask.repeat(HEADS // KV_HEADS, 1)
+        folded, masks = q.view(len(q), KV_HEADS, -1, DIM), mask.repeat(HEADS // KV_HEADS, 1)
+        causal = {"is_causal": True} if queries == keys else {"attn_mask": mask}
         return {
-            "gqa": lambda: sdpa(q, k, v, mask, enable_gqa=True)[0].transpose(0, 1),
-            "folded": lambda: sdpa(folded, k, v, masks).reshape(HEADS, queries, DIM).transpose(0, 1),
+            "torch": lambda: sdpa(q, k, v, **causal, enable_gqa=True).transpose(1, 2).flatten(0, 1),
+            "torch, folded": lambda: sdpa(folded, k, v, masks).reshape(q.shape).transpose(1, 2).flatten(0, 1),
         }
 
 
@@ -155,6 +167,32 @@ def processor() -> str:
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}"
 
 
+def report(case: str, dtype: str, times: dict[str, float], note: str = "") -> None:
+    def ratio(method: str) -> str:
+        variants = [ms for name, ms in times.items() if name.startswith(method)]
+        return f"{min(variants) / times['ours']:.2f}x" if variants else ""
+
+    cells = torch.get_num_threads(), case, dtype, f"{times['ours']:.2f}", *map(ratio, ("vllm", "torch", "invariant"))
+    print("|", " | ".join(map(str, cells)), "|", note, "|", flush=True)
+
+
+def compare(name: str, context: int, bandwidth: float, repeats: int) -> None:
+    dtype = DTYPES[name]
+    shapes = [("decode", 16, context, 1), ("decode", 1, 16 * context, 1), ("drafts", 16, context, 5)]
+    shapes += [("after a hit", 1, context, context // 16), ("prefill", 1, context // 2, context // 2)]
+    for work, batch, length, queries in shapes:
+        case = Case.make(dtype, batch, length, queries)
+        times = race(case.contestants(), repeats)
+        share = 2 * case.k.nbytes / times["ours"] / 1e6 / bandwidth
+        note = f"{share:.0%} of a read bandwidth of {bandwidth:.0f} GB/s" if queries == 1 else ""
+        report(f"{work}, {batch} x {queries:,} on {length:,}", name, times, note)
+    for length in (context, 8 * context):  # the shorter prefix fits in a last-level cache
+        case = Case.make(dtype, 16, length, shared=0.9)
+        times = race({"ours": case.paged(share=True), "plain": case.paged()}, repeats)
+        note = f"{times['plain'] / times['ours']:.2f}x our plain decode"
+        report(f"decode, 16 x 1 on {length:,}, 90% shared", name, times, note)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -162,38 +200,17 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that the script runs")
     args = parser.parse_args()
-    context, repeats = (160, 1) if args.toy else (2048, args.repeats)
+    context, repeats = (256, 1) if args.toy else (2048, args.repeats)
     torch.manual_seed(0)
     print(f"{processor()}; torch {torch.__version__}; {HEADS}/{KV_HEADS} heads of {DIM}, blocks of {BLOCK}\n")
-    print("| Threads | Case | dtype | Baseline | Baseline ms | prefixkv ms | Speed-up | Share of read bandwidth |")
+    print("| Threads | Case | dtype | ms | Speed over vLLM | Over torch | Time with batch_invariant | Note |")
     print("|---|---|---|---|---|---|---|---|")
     for threads in args.threads:
         torch.set_num_threads(threads)
-        bandwidth = read_bandwidth(2**22 if args.toy else 2**29, repeats)
-
-        def report(case: str, dtype: str, baseline: str, times: dict[str, float], note: str = "", n=threads) -> None:
-            ours = times.pop("ours")
-            best = min(times.values())
-            print(f"| {n} | {case} | {dtype} | {baseline} | {best:.2f} | {ours:.2f} | {best / ours:.2f}x | {note} |")
-
-        for name, dtype in DTYPES.items():
-            for batch, length in ((16, context), (1, 16 * context)):
-                case = Case.make(dtype, batch, length)
-                times = race({"ours": case.paged(), "torch": case.gathered()}, repeats)
-                share = 2 * case.k.numel() * dtype.itemsize / times["ours"] / 1e6 / bandwidth
-                note = f"{share:.0%} of {bandwidth:.0f} GB/s"
-                report(f"decode, {batch} x {length:,}", name, "gather, folded SDPA", times, note)
-            for length in (context, 8 * context):  # the shorter prefix fits in a last-level cache
-                case = Case.make(dtype, 16, length, shared=0.9)
-                times = race({"ours": case.paged(share=True), "plain": case.paged()}, repeats)
-                report(f"decode, 16 x {length:,}, 90% shared", name, "our plain path", times)
-            for queries in (context // 64, context // 16, context // 4):
-                case = Case.make(dtype, 1, context, queries)
-                times = race({"ours": case.paged(), **case.contiguous()}, max(1, repeats // 3))
-                report(f"prefill {queries} after a hit of {context - queries:,}", name, "contiguous SDPA", times)
+        for name in DTYPES:
+            compare(name, context, read_bandwidth(2**22 if args.toy else 2**29, repeats), repeats)
         for batch, length in ((1, context // 32), (1, context), (16, context // 4)):
-            times = inside_a_forward(batch, length, repeats)
-            report(f"30 layers with matmuls, {batch} x {length:,}", "fp32", "append, SDPA", times)
+            report(f"30 layers with matmuls, {batch} x {length:,}", "fp32", inside_a_forward(batch, length, repeats))
 
 
 if __name__ == "__main__":
