@@ -6,6 +6,7 @@ and in that one the only target is Triton.
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -50,6 +51,12 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=INTERPRETED)
+def _multiply_all_rows_alike(monkeypatch):
+    """As a GPU does. The interpreter's BLAS can give two equal rows of one product different bits."""
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a.astype(dtype), b.astype(dtype)))
 
 
 @pytest.fixture(params=_NAMES)

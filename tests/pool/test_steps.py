@@ -55,9 +55,10 @@ def test_each_layer_may_have_its_own_visible_until(where):
         assert_close(batch.attend(layer, q, k, v, **mask), dense(q, k, v, **mask)[0])
 
 
-def test_batch_invariant_gives_a_hit_the_bits_of_a_miss(where):
-    pool, rows = make_pool(**where), []
-    manager, (q, k, v) = pool.new_manager(), torch.randn(3, 141, KV_HEADS, DIM, device=pool.device)
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_batch_invariant_gives_a_hit_the_bits_of_a_miss(backend):
+    pool, rows = make_pool(backend=backend), []
+    manager, (q, k, v) = pool.new_manager(), torch.randn(3, 141, KV_HEADS, DIM)
     for cached in (0, 140):
         with manager.open(range(141)) as seq, manager.plan([seq]) as step:
             rows.append(pool.prepare(step.layout).attend(0, q[cached:], k[cached:], v[cached:], batch_invariant=True))
