@@ -65,21 +65,37 @@ def _four_totals(b: Any, vectors: list[Any]) -> Any:
     return sums
 
 
+def _prefetcher(b: Any, tag: Any, rows: Any, dim: Any) -> Callable[[], None]:
+    """Each call requests two more chunks of the rows AHEAD, in address order. Any other order is much slower."""
+    size = item_size(tag)
+    row_bytes = b.mul(b.and_(b.add(dim, I64(CHUNK - 1)), I64(-CHUNK)), I64(size))
+    row, offset = emit_variable(b, I64(AHEAD)), emit_variable(b, I64(0))
+
+    def advance() -> None:
+        i, at = b.load(row), b.load(offset)
+        for line in range(0, 2 * CHUNK * size, CACHE_LINE):
+            emit_prefetch(b, b.add(emit_item(b, rows, i), b.add(at, I64(line))))
+        at = b.add(at, I64(2 * CHUNK * size))
+        wrapped = b.icmp_signed(">=", at, row_bytes)
+        b.store(b.add(i, b.zext(wrapped, I64)), row)
+        b.store(b.select(wrapped, b.sub(at, row_bytes), at), offset)
+
+    return advance
+
+
 @primitive(types.void, None, types.int64, LONGS, types.int64, FLOATS, types.float32, FLOATS)
 def _score_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, q: Any, scale: Any, scores: Any) -> None:
     """`scores[h, t] = q[h] . rows[t] * scale` for DECODE_TILE keys and up to HEADS heads."""
-    size = item_size(tag)
 
     def emit(count: int) -> None:
-        keys = 2 if count > 2 else 4
+        keys, prefetch = 2 if count > 2 else 4, _prefetcher(b, tag, rows, dim)
         with cgutils.for_range_slice(b, I64(0), I64(DECODE_TILE), I64(keys)) as (first, _):
             now = [emit_item(b, rows, first, key) for key in range(keys)]
-            later = [emit_item(b, rows, first, AHEAD + key) for key in range(keys)]
             sums = [emit_variable(b, constant(0.0)) for _ in range(count * keys)]
             with each_chunk(b, dim) as (number, start):
                 packed = b.gep(q, [b.mul(number, I64(HEADS * CHUNK))])
-                for address, line in product(later, range(0, CHUNK * size, CACHE_LINE)):
-                    emit_prefetch(b, b.add(address, b.add(b.mul(start, I64(size)), I64(line))))
+                for _ in range(keys // 2):
+                    prefetch()
                 chunks = [load_operands(b, tag, address, start) for address in now]
                 for part, head in product(range(len(chunks[0])), range(count)):
                     query = emit_load(b, packed, I64(head * CHUNK + part * LANES))
@@ -99,28 +115,16 @@ def _score_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, q: Any, scale
 @primitive(types.void, None, types.int64, LONGS, types.int64, FLOATS, FLOATS)
 def _sum_tile(b: Any, tag: Any, heads: Any, rows: Any, dim: Any, weights: Any, sums: Any) -> None:
     """`sums[h] += weights[h, t] * rows[t]` over DECODE_TILE values."""
-    size = item_size(tag)
-    row_bytes = b.mul(b.and_(b.add(dim, I64(CHUNK - 1)), I64(-CHUNK)), I64(size))
-
-    def prefetch(row: Any, offset: Any) -> None:
-        """Request two more chunks of the next tile, row by row. Memory is much slower in the order we read it."""
-        i, at = b.load(row), b.load(offset)
-        for line in range(0, 2 * CHUNK * size, CACHE_LINE):
-            emit_prefetch(b, b.add(emit_item(b, rows, i), b.add(at, I64(line))))
-        at = b.add(at, I64(2 * CHUNK * size))
-        wrapped = b.icmp_signed(">=", at, row_bytes)
-        b.store(b.add(i, b.zext(wrapped, I64)), row)
-        b.store(b.select(wrapped, b.sub(at, row_bytes), at), offset)
 
     def emit(count: int) -> None:
-        cursor = emit_variable(b, I64(AHEAD)), emit_variable(b, I64(0))
+        prefetch = _prefetcher(b, tag, rows, dim)
         with each_chunk(b, dim) as (number, start):
             packed = b.gep(sums, [b.mul(number, I64(HEADS * CHUNK))])
             running = [emit_variable(b, emit_load(b, packed, I64(i * LANES))) for i in range(2 * count)]
             with cgutils.for_range_slice(b, I64(0), I64(DECODE_TILE), I64(4)) as (first, _):
                 for key in range(4):
                     if key % 2 == 0:
-                        prefetch(*cursor)
+                        prefetch()
                     chunk = load_chunk(b, tag, emit_item(b, rows, first, key), start)
                     for head in range(count):
                         weight = emit_splat(b, emit_item(b, weights, first, head * SPLIT + key))
