@@ -87,7 +87,7 @@ def inspect(target, pool):
         facts = amd_facts(kernel) if target.startswith("gfx") else nvidia_facts(kernel)
         report[name] = {**facts, "shared_memory": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
     for role, setting in settings.chip(pool.device).settings(pool.dtype, pool._layers.find(0).cache)._asdict().items():
-        report[role]["occupancy"] = setting.occupancy
+        report[role] |= {"occupancy": setting.occupancy, "rows": setting.rows}
     return report
 
 

@@ -45,7 +45,6 @@ class Tile(NamedTuple):
     keys: Constant
     is_prefix: Constant  # whether the rows are those of sequences that share the keys
     products: Constant
-    splits_fp32: Constant  # NVIDIA's matrix units round fp32 to 10 bits, unless three products are added up
 
 
 class Rows(NamedTuple):

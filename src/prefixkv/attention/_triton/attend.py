@@ -46,8 +46,8 @@ def _as_operand(x: tl.tensor, tile: Tile) -> tl.tensor:
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, tile: Tile) -> tl.tensor:
-    return tl.dot(left, right, total, input_precision="tf32x3" if tile.splits_fp32 else "ieee")
+def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.dot(left, right, total, input_precision="ieee")  # by default, NVIDIA rounds fp32 to 10 bits
 
 
 @triton.jit
@@ -131,7 +131,7 @@ def attend(
         k = _load(find_slots(k_cache, form.k, block, offset, kv_head), live, form.k, form.format)
         scores = tl.zeros([tile.rows, tile.keys], tl.float32)
         for piece in tl.static_range(len(k)):
-            scores = _dot(queries[piece], tl.trans(_as_operand(k[piece], tile)), scores, tile)
+            scores = _dot(queries[piece], tl.trans(_as_operand(k[piece], tile)), scores)
         if form.is_latent:
             v = k
         else:
@@ -152,7 +152,7 @@ def attend(
         new_sums: tl.tuple = ()
         for piece in tl.static_range(len(sums)):
             faded = sums[piece] * decay[:, None]
-            new_sums += (_dot(_as_operand(weights, tile), _as_operand(v[piece], tile), faded, tile),)
+            new_sums += (_dot(_as_operand(weights, tile), _as_operand(v[piece], tile), faded),)
         sums = new_sums
 
     heads, has_partials = step.group * form.kv_heads, (work.splits > 1) | item.is_merged

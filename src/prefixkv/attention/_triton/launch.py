@@ -89,7 +89,7 @@ class _Kernels:
     def __init__(self, chip: Chip, cache: Cache, dtype: torch.dtype) -> None:
         self.chip, self.settings = chip, chip.settings(dtype, cache)
         self.k_align, self.v_align = math.gcd(cache.dim, 8), math.gcd(cache.v_dim, 8)
-        most = settings.FP32_WIDTH if dtype is torch.float32 else _ENDLESS
+        most = chip.warp_size if dtype is torch.float32 else _ENDLESS  # wider products of fp32 spill
         k_widths, v_widths = _widths(cache.dim, most), _widths(cache.v_dim, _ENDLESS)
         if cache.is_latent:
             v_widths = k_widths[: _ceil(cache.v_dim, k_widths[0])]
@@ -101,11 +101,10 @@ class _Kernels:
 
         is_half = dtype is torch.bfloat16 and cache.dtype in FP8_DTYPES  # see `attend._load_queries`
         products = _PRODUCTS[torch.float16 if is_half else dtype]
-        splits_fp32 = chip.is_nvidia and dtype is torch.float32
         self.attend = {
             role: (
                 Variant(attend, num_warps=setting.warps, num_stages=setting.stages),
-                Tile(*_constants(setting.rows, setting.keys, role == "shared", products.value, splits_fp32)),
+                Tile(*_constants(setting.rows, setting.keys, role == "shared", products.value)),
             )
             for role, setting in self.settings._asdict().items()
         }

@@ -29,31 +29,28 @@ class Settings(NamedTuple):
 
 # For 16-bit queries, by architecture and kind of head. Hopper's matrix instructions need 64 rows.
 TABLE = {
-    ("sm_80", "128"): ((16, 32, 4, 5, 4), (64, 32, 8, 5, 1), (128, 32, 8, 5, 1)),
-    ("sm_80", "256"): ((16, 32, 4, 5, 2), (32, 32, 8, 3, 1), (64, 32, 8, 3, 1)),
+    ("sm_80", "128"): ((16, 64, 4, 5, 2), (64, 32, 4, 5, 2), (128, 32, 8, 5, 1)),
+    ("sm_80", "256"): ((16, 32, 4, 5, 2), (64, 32, 8, 3, 1), (64, 32, 8, 3, 1)),
     ("sm_80", "576"): ((16, 16, 8, 3, 1), (16, 16, 8, 3, 1), (16, 16, 8, 3, 1)),
     ("sm_80", "latent"): ((16, 32, 8, 3, 1), (16, 32, 8, 3, 1), (16, 32, 8, 3, 1)),
-    ("sm_90", "128"): ((16, 32, 4, 5, 4), (64, 32, 4, 5, 2), (64, 64, 4, 5, 2)),
-    ("sm_90", "256"): ((16, 32, 4, 5, 2), (64, 32, 8, 5, 1), (128, 32, 8, 5, 1)),
-    ("sm_90", "576"): ((16, 32, 8, 3, 1), (64, 16, 8, 3, 1), (64, 16, 8, 3, 1)),
-    ("sm_90", "latent"): ((16, 32, 8, 5, 1), (64, 32, 8, 3, 1), (64, 32, 8, 3, 1)),
-    ("sm_100", "128"): ((16, 32, 4, 5, 4), (64, 32, 4, 5, 2), (128, 64, 8, 3, 1)),
+    ("sm_90", "128"): ((16, 64, 4, 5, 2), (64, 32, 4, 5, 2), (128, 64, 8, 5, 1)),
+    ("sm_90", "256"): ((16, 32, 4, 5, 2), (64, 32, 8, 5, 1), (64, 32, 8, 5, 1)),
+    ("sm_90", "576"): ((16, 32, 8, 3, 1), (32, 16, 8, 3, 1), (32, 16, 8, 3, 1)),
+    ("sm_90", "latent"): ((16, 32, 8, 5, 1), (16, 32, 8, 5, 1), (16, 32, 8, 5, 1)),
+    ("sm_100", "128"): ((16, 64, 4, 5, 2), (64, 32, 4, 5, 2), (128, 64, 8, 3, 1)),
     ("sm_100", "256"): ((16, 32, 4, 5, 2), (64, 32, 8, 3, 1), (64, 32, 8, 3, 1)),
     ("sm_100", "576"): ((16, 32, 8, 3, 1), (16, 32, 8, 3, 1), (16, 32, 8, 3, 1)),
     ("sm_100", "latent"): ((16, 32, 8, 5, 1), (16, 32, 8, 3, 1), (16, 32, 8, 3, 1)),
-    ("gfx942", "128"): ((16, 64, 4, 1, 2), (64, 32, 4, 1, 1), (128, 32, 4, 1, 1)),
-    ("gfx942", "256"): ((16, 32, 4, 1, 2), (64, 32, 4, 1, 1), (64, 32, 4, 1, 1)),
+    ("gfx942", "128"): ((16, 64, 4, 1, 3), (64, 32, 4, 1, 2), (128, 32, 4, 1, 1)),
+    ("gfx942", "256"): ((16, 32, 4, 1, 2), (64, 16, 4, 1, 1), (64, 16, 4, 1, 1)),
     ("gfx942", "576"): ((16, 16, 4, 1, 1), (16, 16, 4, 1, 1), (16, 16, 4, 1, 1)),
-    ("gfx942", "latent"): ((16, 16, 4, 1, 1), (16, 16, 4, 1, 1), (16, 16, 4, 1, 1)),
+    ("gfx942", "latent"): ((16, 16, 4, 1, 1), (32, 16, 4, 1, 1), (32, 16, 4, 1, 1)),
     # Any other NVIDIA chip, with as little as 99 KB of shared memory.
     ("sm_86", "128"): ((16, 32, 4, 5, 2), (64, 32, 8, 3, 1), (128, 32, 8, 3, 1)),
     ("sm_86", "256"): ((16, 32, 4, 3, 2), (32, 32, 8, 3, 1), (64, 32, 8, 3, 1)),
     ("sm_86", "576"): ((16, 16, 8, 3, 1), (16, 16, 8, 3, 1), (16, 16, 8, 3, 1)),
     ("sm_86", "latent"): ((16, 32, 8, 3, 1), (16, 32, 8, 3, 1), (16, 32, 8, 3, 1)),
 }
-# fp32 is for checking results rather than for serving, so one modest setting does for every chip.
-FP32 = (16, 16, 8, 1, 1), (16, 16, 8, 1, 1), (16, 16, 8, 1, 1)
-FP32_WIDTH = 64  # elements of a key that are multiplied at once
 
 
 def head_kind(cache: Cache) -> str:
@@ -68,16 +65,13 @@ class Chip(NamedTuple):
     converts_e4m3: bool
 
     def settings(self, dtype: torch.dtype, cache: Cache) -> Settings:
-        row = FP32 if dtype is torch.float32 else TABLE[self.architecture, head_kind(cache)]
-        return Settings(*(Setting(*setting) for setting in row))
-
-    @property
-    def is_nvidia(self) -> bool:
-        return self.architecture.startswith("sm")
+        if dtype is torch.float32:  # for checking results rather than for serving: a thread for each score
+            return Settings(*[Setting(16, 16, 256 // self.warp_size, 1, 1)] * 3)
+        return Settings(*(Setting(*setting) for setting in TABLE[self.architecture, head_kind(cache)]))
 
     @property
     def warp_size(self) -> int:
-        return 32 if self.is_nvidia else 64
+        return 32 if self.architecture.startswith("sm") else 64
 
 
 @cache
