@@ -1,6 +1,6 @@
 """Proves the kernels on a real GPU, in at most 8 minutes and with no network.
 
-    python benchmarks/gpu.py                  # the tests, the demo's comparison, then the benchmarks
+    python benchmarks/gpu.py                  # the tests, `Engine`, the benchmarks, then a search for tile settings
     python benchmarks/gpu.py --only kernels
     python benchmarks/gpu.py --toy            # the same code on the CPU, to check that it runs
 
@@ -11,7 +11,9 @@ exit status is 0 only if all of them pass.
 from __future__ import annotations
 
 import argparse
+import atexit
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,7 +21,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-LIMITS = {"tests": 210, "demo": 80, "kernels": 175}  # seconds
+LIMITS = {"tests": 160, "demo": 70, "cost": 20, "kernels": 130, "tune": 85}  # seconds
+MODULES = {"demo": "gpu_demo", "cost": "layer_cost", "kernels": "gpu_kernels", "tune": "gpu_tune"}
 
 
 def environment(interpret: bool) -> dict[str, str]:
@@ -28,12 +31,24 @@ def environment(interpret: bool) -> dict[str, str]:
     return os.environ | settings | {"TRITON_INTERPRET": str(int(interpret))}
 
 
+def start(command: list[str], **options: object) -> subprocess.Popen[bytes]:
+    """In a process group of its own, so that its workers end with it."""
+    process = subprocess.Popen(command, start_new_session=True, **options)
+    atexit.register(stop, process)
+    return process
+
+
+def stop(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
 def finish(process: subprocess.Popen[bytes], deadline: float) -> bool:
     try:
         return process.wait(max(0.0, deadline - time.monotonic())) == 0
     except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()
+        stop(process)
         print("stopped at the time limit")
         return False
 
@@ -41,20 +56,22 @@ def finish(process: subprocess.Popen[bytes], deadline: float) -> bool:
 def tests(toy: bool, deadline: float) -> bool:
     """Most of the time goes to compiling a kernel for each odd shape, so the tests are dealt to every core."""
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
-    paths = ["tests/attention/test_write.py", "-k", "fp8"] if toy else ["tests/attention", "tests/pool"]
+    paths = (
+        ["tests/attention/test_write.py", "-k", "fp8"]
+        if toy
+        else ["tests/attention", "tests/pool", "-k", "gpu or cuda"]
+    )
     options = {"cwd": ROOT, "env": environment(toy) | {"OMP_NUM_THREADS": "1"}}
     listing = subprocess.run([*pytest, "--collect-only", *paths], capture_output=True, text=True, **options)
     names = [line for line in listing.stdout.splitlines() if "::" in line]
     if listing.returncode or not names:
         print(listing.stdout[-4000:], listing.stderr[-4000:])
         return False
-    # Tests on the GPU come first, so that they are spread evenly and a time limit cuts the others.
-    names.sort(key=lambda name: not any(word in name for word in ("gpu", "cuda")))
     cores = len(os.sched_getaffinity(0))
     workers, shards = min(cores, 16, len(names)), []
     for i in range(workers):
         log = tempfile.TemporaryFile("w+")  # noqa: SIM115  (closed below)
-        shards.append((subprocess.Popen([*pytest, *names[i::workers]], stdout=log, stderr=log, **options), log))
+        shards.append((start([*pytest, *names[i::workers]], stdout=log, stderr=log, **options), log))
     results = []
     for process, log in shards:
         results.append(finish(process, deadline))
@@ -79,13 +96,15 @@ def main() -> None:
     failed, deadline = [], time.monotonic()
     for stage in args.only:
         print(f"\n## {stage}\n")
-        start, deadline = time.monotonic(), deadline + LIMITS[stage]  # what a stage leaves goes to the next
+        began, deadline = time.monotonic(), deadline + LIMITS[stage]  # what a stage leaves goes to the next
         if stage == "tests":
             passed = tests(args.toy, deadline)
         else:
-            command = [sys.executable, str(ROOT / "benchmarks" / f"gpu_{stage}.py"), *["--toy"] * args.toy]
-            passed = finish(subprocess.Popen(command, env=environment(args.toy)), deadline)
-        print(f"\n{stage} {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
+            command = [sys.executable, "-m", f"benchmarks.{MODULES[stage]}", *["--toy"] * args.toy]
+            variables = environment(args.toy and stage != "cost")
+            variables["STAGE_DEADLINE"] = str(time.time() + deadline - began)
+            passed = finish(start(command, cwd=ROOT, env=variables), deadline)
+        print(f"\n{stage} {'passed' if passed else 'FAILED'} in {time.monotonic() - began:.0f} s")
         failed += [] if passed else [stage]
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 

@@ -75,7 +75,9 @@ class Engine:
     def __init__(self, model, num_blocks=256, block_size=16, max_tokens=128, max_running=None, **options):
         self.model = model
         self.max_tokens = max_tokens
-        self.pool = KVPool.from_layers(model.specs, num_blocks=num_blocks, block_size=block_size, max_running=max_running)
+        self.pool = KVPool.from_layers(
+            model.specs, num_blocks=num_blocks, block_size=block_size, max_running=max_running
+        )
         self.pool.warmup()
         self.manager = self.pool.new_manager(**options)
         self.jobs: dict[Sequence, Job] = {}  # In order of arrival, so the newest is the first to be preempted.

@@ -66,7 +66,12 @@ def test_visible_until_with_the_other_options(target, ends, options):
 
 @pytest.mark.parametrize(
     "options",
-    [{"window": 30}, {"chunk": 50}, {"ends": lambda at, keys: at if keys == 70 else at // 3}, {"batch_invariant": True}],
+    [
+        {"window": 30},
+        {"chunk": 50},
+        {"ends": lambda at, keys: at if keys == 70 else at // 3},
+        {"batch_invariant": True},
+    ],
     ids="+".join,
 )
 def test_shared_prefixes_change_no_mask(target, options):

@@ -160,9 +160,7 @@ class Batch:
             raise InvalidTypeError("layer must be an int, or a 0-d integer tensor on the CPU")
         v_dims = [v.shape[2]] if v is not None else self._layers.v_dims.get((q.shape[2], int(k is not None)), [])
         if len(v_dims) != 1:
-            raise InvalidValueError(
-                "these inputs suit no layer, or layers that differ in V: pass layer as an int"
-            )
+            raise InvalidValueError("these inputs suit no layer, or layers that differ in V: pass layer as an int")
         inputs = (x.detach() if isinstance(x, Tensor) else x for x in (q, k, v, *options))
         out: Tensor = torch.ops.prefixkv.attend_layer(self._handle, layer, v_dims[0], *inputs)
         return out

@@ -155,9 +155,7 @@ class State:
 
     def __post_init__(self) -> None:
         if not is_ordered(self.shapes) or not all(map(is_ordered, given := tuple(self.shapes))):
-            raise InvalidTypeError(
-                f"shapes must list shapes, as in [(8192, 3)], not {describe(self.shapes)}"
-            )
+            raise InvalidTypeError(f"shapes must list shapes, as in [(8192, 3)], not {describe(self.shapes)}")
         if not given:
             raise InvalidValueError("shapes is empty: a layer that keeps nothing has None for its spec")
         shapes = tuple(tuple(check_int("a state's size", size, 1) for size in shape) for shape in given)
