@@ -66,7 +66,7 @@ def compare(dtype: torch.dtype, toy: bool) -> bool:
             times.append(1e3 * (time.perf_counter() - start))
             answers += engine.generate([Request(prompt, max_new_tokens=new_tokens)])
         equal = all(agrees(model, prompt, list(answer.token_ids)) for answer in answers)
-        loaded = engines[0].stats().loaded_blocks
+        loaded = engines[0].manager.stats().loaded_blocks
         good &= equal and [first.num_cached for first in firsts] == [length * (number > 1), 0]
         good &= (loaded > 0) == is_last
         cells = dtype, number, firsts[0].num_cached, loaded, f"{times[0]:.1f} ms", f"{times[1]:.1f} ms", equal

@@ -30,7 +30,7 @@ if settings.INTERPRETED:
 
 _LOG2E = math.log2(math.e)
 _ENDLESS = 2**30  # more keys or queries than any sequence has
-_WRITE_THREADS = 128  # each stores 8 elements, which are 128 bits of a 16-bit dtype
+_WRITE_THREADS = 128  # each stores 8 elements at once, and at least 2 of a head's narrowest piece
 _MERGE_HEADS, _MERGE_ELEMENTS = 2, 4096  # at a time, in one program
 _SMALLEST_SPLIT = 128  # keys
 _STAY: AbstractContextManager[object] = nullcontext()
@@ -109,7 +109,8 @@ class _Kernels:
             for role, setting in self.settings._asdict().items()
         }
         self.write = Variant(write, num_warps=_WRITE_THREADS // chip.warp_size)
-        self.write_rows = tl.constexpr(max(1, 8 * _WRITE_THREADS // max(k_widths[0], v_widths[0])))
+        widths = k_widths + v_widths
+        self.write_rows = tl.constexpr(max(8 * _WRITE_THREADS // max(widths), 2 * _WRITE_THREADS // min(widths)))
         self.merge = Variant(merge)
         self.merge_sizes = _constants(
             _MERGE_HEADS, min(16, _MERGE_ELEMENTS // _MERGE_HEADS >> (sum(v_widths) - 1).bit_length())
