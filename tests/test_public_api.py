@@ -27,7 +27,7 @@ def public_objects():
             yield f"{package}.{name}", value
             for member, attribute in vars(value).items() if inspect.isclass(value) else ():
                 if not member.startswith("_"):
-                    yield f"{package}.{name}.{member}", attribute
+                    yield f"{package}.{name}.{member}", getattr(attribute, "__func__", attribute)
 
 
 def describe(name, value):
@@ -40,8 +40,8 @@ def describe(name, value):
 
 
 BUILT_BY_THE_LIBRARY = {
-    "Batch", "CachedRun", "Events", "Explanation", "FixedBuffers", "Layout", "Lease", "Probe", "Sequence",
-    "ServedRequest", "SharedPrefixes", "Stats", "Step", "Trace", "Transfer", "Transfers",
+    "Batch", "CachedRun", "Events", "Explanation", "FixedBuffers", "Layout", "Lease", "Padding", "Probe",
+    "Sequence", "ServedRequest", "SharedPrefixes", "Stats", "Step", "Trace", "Transfer", "Transfers",
 }  # fmt: skip
 
 

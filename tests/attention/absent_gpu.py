@@ -7,7 +7,6 @@ Each prints JSON, for each kind of head. `inspect` describes the machine code of
 compiles; `variants` counts the kernels that warm-up compiles, and those that 1,000 random calls need afterwards.
 """
 
-import contextlib
 import json
 import random
 import re
@@ -46,7 +45,7 @@ def pretend(name, on_launch=lambda source, metadata, grid, arguments: None):
         ),
     )
     triton.runtime.driver.set_active(driver)
-    launch._current = lambda device, stay=contextlib.nullcontext(): stay
+    launch._current = lambda device: launch._STAY
     warmup._compare = lambda *args: None  # nothing runs, so there is nothing to compare
 
 

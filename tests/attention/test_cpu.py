@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import platform
 import random
 import sys
 import warnings
@@ -154,12 +155,32 @@ def test_nothing_compiles_after_warmup(monkeypatch):
     assert len(built) == 3 and not recorder.buffer
 
 
-@pytest.mark.skipif(abi.LANES == 8, reason="the other tests already run on this machine's narrow vectors")
-def test_narrower_vectors_than_this_machines_are_right_too():
-    assert python("-c", f"from {abi.__name__} import LANES; print(LANES)", ATEN_CPU_CAPABILITY="avx2") == "8\n"
-    options = ["-q", "-x", "-p", "no:cacheprovider", "-k", "(numba and not torch and not pairs) or stays_inside"]
+def with_lanes(lanes):
+    """A script's first lines. LLVM compiles vectors of any width for any processor."""
+    return f"""
+import sys, torch
+torch.backends.cpu.get_cpu_capability = lambda: {"AVX512" if lanes == 16 else "AVX2"!r}
+from {abi.__name__} import LANES
+assert LANES == {lanes}
+"""
+
+
+def test_vectors_of_the_other_width_are_right_too():
+    options = ["-q", "-x", "-p", "no:cacheprovider", "-k", "(numba and not torch) or stays_inside"]
     files = [f"tests/attention/test_{name}.py" for name in ("attention", "masks", "invariance", "cpu")]
-    python("-m", "pytest", *options, *files, ATEN_CPU_CAPABILITY="avx2")
+    script = with_lanes(8 if abi.LANES == 16 else 16) + "import pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    python("-c", script, *options, *files)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for another x86 processor")
+def test_the_bf16_dot_instruction_is_used_where_the_processor_has_it(tmp_path):
+    script = """
+from prefixkv.attention._cpu import kernels, native
+print(kernels.attend_kernel(torch.bfloat16, native.MULTIPLIES_PAIRS)._library.get_asm_str().count("vdpbf16ps"))
+"""
+    features = "+avx512f,+avx512bw,+avx512vl,+avx512dq,+avx512bf16,+fma,+f16c"
+    zen_4 = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
+    assert int(python("-c", with_lanes(16) + script, **zen_4)) > 100
 
 
 def test_a_second_process_loads_the_kernels_from_disk():

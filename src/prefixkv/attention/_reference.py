@@ -69,7 +69,7 @@ def attend_span(
         position, first_key, end_key = (torch.from_numpy(x).to(q.device)[:, None] for x in bounds)
         where = blocks[keys // cache.block_size], keys % cache.block_size
         k, v = cache.k[where].float() * cache.k_scale, cache.v[where].float() * cache.v_scale
-        grouped = q[rows].float().clone(memory_format=torch.contiguous_format).unflatten(1, (cache.kv_heads, -1))
+        grouped = torch.unflatten(q[rows].float().clone(memory_format=torch.contiguous_format), 1, (cache.kv_heads, -1))
         scores = _einsum("qhgd,khd->hgqk", grouped, k).flatten(0, 1) * scoring.scale
         if scoring.softcap is not None:
             scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
@@ -79,7 +79,7 @@ def attend_span(
         total, is_blind = scores.logsumexp(-1), (end_key <= first_key).T
         if scoring.sinks is not None:
             total = torch.logaddexp(total, scoring.sinks.float()[:, None])
-        weights = (scores - total.masked_fill(is_blind, 0)[..., None]).exp().unflatten(0, (cache.kv_heads, -1))
+        weights = torch.unflatten((scores - total.masked_fill(is_blind, 0)[..., None]).exp(), 0, (cache.kv_heads, -1))
         out[rows] = _einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
         if lse is not None:
             lse[rows] = total.masked_fill(is_blind, -torch.inf).T

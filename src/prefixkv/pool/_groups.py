@@ -60,7 +60,8 @@ def group_layers(pages: Mapping[int, tuple[GroupKind, int]]) -> Grouping:
     order = sorted(layers, key=lambda kind: (kind != Full(), -getattr(kind, "size", 0), kind.name))
     by_kind = {kind: Counter({size: len(some) for size, some in layers[kind].items()}) for kind in order}
     block_bytes = _choose_block_bytes(by_kind) if pages else 0
-    kinds, unused, places = [], [], {}
+    kinds: list[GroupKind] = []
+    unused, places = [], {}
     for kind, sizes in by_kind.items():
         for taken in _fill(sizes, block_bytes):
             offset = 0

@@ -34,7 +34,7 @@ class Layers:
                 group, cache, paged = plan.grouping.places[owner][0], caches[owner], plan.paged[owner]
                 inputs = () if owner != index else ("k",) if cache.is_latent else ("k", "v")
                 likeness = likenesses.setdefault((group, cache.form, paged.num_query_heads, inputs), len(likenesses))
-                self.attention[index] = Layer(group, cache, paged.mask, paged.num_query_heads, inputs, likeness)
+                self.attention[index] = Layer(group, cache, paged._mask, paged.num_query_heads, inputs, likeness)
                 if cache.v_dim not in (v_dims := self.v_dims.setdefault((cache.dim, len(inputs)), [])):
                     v_dims.append(cache.v_dim)
 

@@ -53,7 +53,7 @@ class Memory:
         plan, spec = self._plan, self._plan.paged[layer]
         slot, start = divmod(plan.grouping.places[layer][1], plan.slot_bytes)
         pages = self.blocks[slot, :, start : start + plan.page_bytes(spec)].view(plan.kv_dtype)
-        return spec.view(pages, plan.block_size, plan.page_layout)
+        return spec._view(pages, plan.block_size, plan.page_layout)
 
     def _upload(self, ids: NDArray[Any]) -> Tensor:
         return torch.tensor(ids, device="cpu").to(self.device, non_blocking=True)

@@ -57,11 +57,11 @@ class Plan:
             raise InvalidValueError(f"page_layout must be 'HND' or 'NHD', not {page_layout!r}")
 
         self.paged = {layer: spec for layer, spec in enumerate(specs) if isinstance(spec, Paged)}
-        self.grouping = group_layers({layer: (spec.kind, self.page_bytes(spec)) for layer, spec in self.paged.items()})
+        self.grouping = group_layers({layer: (spec._kind, self.page_bytes(spec)) for layer, spec in self.paged.items()})
         self.states: dict[int, list[tuple[tuple[int, ...], torch.dtype, slice]]] = {}  # each tensor's shape and bytes
         end = self._state_bytes = 0
         for layer, spec in enumerate(specs):
-            for shape, kind, size in spec.tensors(dtype) if isinstance(spec, State) else ():
+            for shape, kind, size in spec._tensors(dtype) if isinstance(spec, State) else ():
                 self.states.setdefault(layer, []).append((tuple(shape), kind, slice(end, end + size)))
                 end, self._state_bytes = _round_up(end + size, _STATE_ALIGNMENT), self._state_bytes + size
 
@@ -75,7 +75,7 @@ class Plan:
         self.slot_bytes = sizes.pop() if len(sizes) == 1 else self.block_bytes
 
     def page_bytes(self, spec: Paged) -> int:
-        return self.block_size * spec.values_per_token * self.kv_dtype.itemsize
+        return self.block_size * spec._values_per_token * self.kv_dtype.itemsize
 
     def padding(self) -> Padding:
         unused, checkpoint = self.grouping.unused, self.checkpoint_blocks * self.block_bytes - self._state_bytes
@@ -101,8 +101,8 @@ class Plan:
         }
 
     def _describe(self) -> dict[str, Any]:
-        def fields(spec: Spec) -> dict[str, Any] | None:
-            return spec and {name: value for name, value in asdict(spec).items() if name != "num_query_heads"}
+        def fields(spec: Spec) -> dict[str, Any]:
+            return {name: value for name, value in asdict(spec).items() if name != "num_query_heads"} if spec else {}
 
         return {
             "page": [self.page_layout, self.block_size],

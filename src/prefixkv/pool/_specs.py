@@ -44,23 +44,23 @@ class Paged(ABC):
         object.__setattr__(self, name, check_number(name, getattr(self, name)))
 
     @property
-    def kind(self) -> GroupKind:
+    def _kind(self) -> GroupKind:
         """The kind of its group."""
         return Chunked(self.chunk) if self.chunk else kind_of(self.window)
 
     @property
-    def mask(self) -> Mask:
+    def _mask(self) -> Mask:
         """What its queries see."""
         return Mask(self.window, self.chunk)
 
     @property
     @abstractmethod
-    def values_per_token(self) -> int:
+    def _values_per_token(self) -> int:
         """How many elements one token takes."""
 
     @abstractmethod
-    def view(self, pages: Tensor, block_size: int, page_layout: str) -> Cache:
-        """Its K and V in `pages`, which is `[num_blocks, block_size * values_per_token]`."""
+    def _view(self, pages: Tensor, block_size: int, page_layout: str) -> Cache:
+        """Its K and V in `pages`, which is `[num_blocks, block_size * _values_per_token]`."""
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,11 @@ class KV(Paged):
         check_heads(self.num_query_heads or self.num_kv_heads, self.num_kv_heads)
 
     @property
-    def values_per_token(self) -> int:
+    def _values_per_token(self) -> int:
         """K and V of each head."""
         return self.num_kv_heads * (self.head_dim + (self.v_head_dim or self.head_dim))
 
-    def view(self, pages: Tensor, block_size: int, page_layout: str) -> Cache:
+    def _view(self, pages: Tensor, block_size: int, page_layout: str) -> Cache:
         """A page is K, then V."""
         heads = self.num_kv_heads
         halves = pages.tensor_split([block_size * heads * self.head_dim], dim=1)
@@ -123,11 +123,11 @@ class Latent(Paged):
         self._check_scale("k_scale")
 
     @property
-    def values_per_token(self) -> int:
+    def _values_per_token(self) -> int:
         """K alone."""
         return self.head_dim
 
-    def view(self, pages: Tensor, block_size: int, page_layout: str) -> Cache:
+    def _view(self, pages: Tensor, block_size: int, page_layout: str) -> Cache:
         """With one head, the two layouts are the same."""
         k = torch.unflatten(pages, 1, (block_size, 1, -1))
         return Cache(k.detach(), k[..., : self.v_head_dim].detach(), self.k_scale, self.k_scale)
@@ -167,7 +167,7 @@ class State:
                 check_type("each of dtypes", dtype, torch.dtype)
             object.__setattr__(self, "dtypes", dtypes)
 
-    def tensors(self, default: torch.dtype) -> list[tuple[Sequence[int], torch.dtype, int]]:
+    def _tensors(self, default: torch.dtype) -> list[tuple[Sequence[int], torch.dtype, int]]:
         """The shape, dtype and bytes of each tensor."""
         dtypes = self.dtypes or [default] * len(self.shapes)
         return [(shape, dtype, math.prod(shape) * dtype.itemsize) for shape, dtype in zip(self.shapes, dtypes)]

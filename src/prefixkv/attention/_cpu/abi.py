@@ -31,9 +31,10 @@ def _integers(names: str) -> np.dtype[np.void]:
     return np.dtype([(name, np.int64) for name in names.split()])
 
 
-def packer(record: np.dtype[np.void], num_reals: int = 0) -> struct.Struct:
-    """Packs the fields of `record`, in their order. The last `num_reals` are floats."""
-    return struct.Struct(f"{record.itemsize // 8 - num_reals}q{num_reals}d")
+def packer(record: np.dtype[np.void]) -> struct.Struct:
+    """Packs the fields of all groups of `record`, in their order."""
+    groups = (record[name] for name in record.names or ())
+    return struct.Struct("".join(f"{group.itemsize // 8}{'d' if group[0] == np.float64 else 'q'}" for group in groups))
 
 
 # Keys [first_key, end_key) of a sequence, for entries [first_entry, first_entry + num_entries).

@@ -44,7 +44,7 @@ from prefixkv.attention._cpu.simd import (
 BLOCK = STRIP * CHUNK  # floats
 _UNROLL = 4
 # Rows to fetch from memory during a product: their addresses, how many there are, and the elements of each.
-_PREFETCH = types.Tuple((LONGS, types.int64, types.int64))  # type: ignore[no-untyped-call]
+_PREFETCH = types.Tuple((LONGS, types.int64, types.int64))
 
 
 def _transpose(b: Any, rows: list[Any]) -> list[Any]:

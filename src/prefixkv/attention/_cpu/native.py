@@ -19,7 +19,7 @@ from prefixkv.attention._spans import read_slots
 from prefixkv.attention.backend import Cache, Scoring
 
 MULTIPLIES_PAIRS = HAS_BF16_DOT
-_WRITE, _ATTEND = abi.packer(abi.WRITE), abi.packer(abi.ATTEND, num_reals=len(abi.ATTEND["factors"]))
+_WRITE, _ATTEND = abi.packer(abi.WRITE), abi.packer(abi.ATTEND)
 _NO_TICKETS = 0, 0
 _KEPT_BYTES = 2**26  # of workspace; what one long prefill took beyond this is given back
 # Below these sizes, waking a second thread costs more than it saves.

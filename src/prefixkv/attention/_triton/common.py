@@ -48,7 +48,8 @@ def find_slots(cache: tl.tensor, form: Head, block: tl.tensor, offset: tl.tensor
 
 @triton.jit
 def find_places(partials: Partials, token: tl.tensor) -> tl.tensor:
-    return (partials.data + partials.places_at).to(tl.pointer_type(tl.int32), bitcast=True) + 4 * token
+    places: tl.tensor = partials.data + partials.places_at
+    return places.to(tl.pointer_type(tl.int32), bitcast=True) + 4 * token
 
 
 @triton.jit

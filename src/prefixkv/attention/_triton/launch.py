@@ -165,7 +165,7 @@ class _Launches(NamedTuple):
 class Attend:
     def __init__(self, queries: Queries, cache: Cache) -> None:
         self._queries, self._device = queries, cache.k.device
-        self._tables = [table.int().contiguous() for table in queries.tables[:3]]
+        self._tables = Tables(*(table.int().contiguous() for table in queries.tables[:3]))
         window, chunk, until = queries.mask
         reach = min(window or _ENDLESS, _ENDLESS), chunk or _ENDLESS
         self._mask = Mask(*reach, self._ints(until), int(until is not None))
@@ -174,24 +174,24 @@ class Attend:
         self._launches: dict[tuple[int, torch.dtype], _Launches] = {}
 
     def _ints(self, x: Tensor | None) -> Tensor:
-        return self._tables[1] if x is None else x.int().contiguous()
+        return self._tables.query_start if x is None else x.int().contiguous()
 
     def _roles(self, decode: Setting, group: int, has_shared: bool) -> list[tuple[str, int, int]]:
         """The variant of each pass, and the fewest and most queries of the sequences that it takes."""
         if self._queries.batch_invariant:
             return [("prefill", 1, _ENDLESS)]
         roles = [("decode", 1, _ENDLESS)]  # almost certainly all it is, and small tiles are right for anything else
-        if self._queries.tokens > len(self._tables[2]):
+        if self._queries.tokens > len(self._tables.seq_lens):
             short = max(1, decode.rows // group)
             roles = [("decode", 1, short), ("prefill", short + 1, _ENDLESS)]
         return roles + [("shared", 1, _ENDLESS)] * has_shared
 
     def _plan(self, heads: int, dtype: torch.dtype, cache: Cache) -> _Launches:
         kernels, group, tokens = _find_kernels(cache, dtype), heads // cache.kv_heads, self._queries.tokens
-        sequences, width = self._tables[0].shape
+        sequences, width = self._tables.block_tables.shape
         shared = self._queries.shared if sequences > 1 else None
         has_shared = shared is not None
-        step = Step(*self._tables, self._ints(shared), int(has_shared), width, tokens, sequences, group)
+        step = Step(*self._tables[:3], self._ints(shared), int(has_shared), width, tokens, sequences, group)
         can_split = self._most_keys >= 2 * _SMALLEST_SPLIT and not self._queries.batch_invariant
 
         passes, num_partials = [], 0
