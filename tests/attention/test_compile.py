@@ -61,7 +61,7 @@ def test_machine_code(chip, dtype, kv_dtype, heads):
 
 
 @pytest.mark.parametrize(
-    "pool", [("sm_90", "bfloat16", "bfloat16", "latent"), ("gfx942", "float16", "float8_e4m3fn", "36")], ids="-".join
+    "pool", [("sm_100", "bfloat16", "bfloat16", "latent"), ("gfx942", "float16", "float8_e4m3fn", "36")], ids="-".join
 )
 def test_a_thousand_shapes_need_only_the_variants_of_warmup(pool):
     assert absent_gpu("variants", *pool) == {pool[3]: {"warmed": 5, "used": 5, "new": 0, "compiles": []}}

@@ -11,6 +11,7 @@ from torch import Tensor
 from prefixkv._checks import check_number, check_type
 from prefixkv.attention import paged_attention, write_kv
 from prefixkv.attention.backend import Attender, Queries, Scoring, Writer, attender, load
+from prefixkv.attention.mask import Mask
 from prefixkv.attention.tensors import INDEX_DTYPES, check_heads, check_per_head, check_tensor
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.pool._buffers import Uploaded
@@ -115,7 +116,7 @@ class Batch:
         return out
 
     def _queries(self, layer: Layer, visible_until: Tensor | None, batch_invariant: bool) -> Queries:
-        mask = layer.mask if visible_until is None else layer.mask._replace(visible_until=visible_until)
+        mask = Mask(layer.mask.window, layer.mask.chunk, visible_until)
         return Queries(self.token_ids.shape[0], self._arrays.tables[layer.group], mask, batch_invariant)
 
     def _check(

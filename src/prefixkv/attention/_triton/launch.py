@@ -103,18 +103,18 @@ class _Kernels:
         products = _PRODUCTS[torch.float16 if is_half else dtype]
         self.attend = {
             role: (
-                Variant(attend, num_warps=setting.warps, num_stages=setting.stages),
+                Variant(attend, **chip.options(setting.warps, setting.stages)),
                 Tile(*_constants(setting.rows, setting.keys, role == "shared", products.value)),
             )
             for role, setting in self.settings._asdict().items()
         }
-        self.write = Variant(write, num_warps=_WRITE_THREADS // chip.warp_size)
+        self.write = Variant(write, **chip.options(_WRITE_THREADS // chip.warp_size))
         widths = k_widths + v_widths
         self.write_rows = tl.constexpr(max(8 * _WRITE_THREADS // max(widths), 2 * _WRITE_THREADS // min(widths)))
-        self.merge = Variant(merge)
-        self.merge_sizes = _constants(
-            _MERGE_HEADS, min(16, _MERGE_ELEMENTS // _MERGE_HEADS >> (sum(v_widths) - 1).bit_length())
-        )
+        self.merge = Variant(merge, **chip.options(warps=4))
+        parts = min(16, _MERGE_ELEMENTS // _MERGE_HEADS >> (cache.v_dim - 1).bit_length())
+        whole = Head(*v[:-1], *_constants(_widths(cache.v_dim, _ENDLESS)))
+        self.merge_constants = whole, *_constants(_MERGE_HEADS, parts)
 
 
 @cache
@@ -233,7 +233,7 @@ class Attend:
             for variant, grid, fixed in passes:
                 variant(grid, *layer, *fixed)
             if floats:
-                kernels.merge(merge_grid, results, partials, weighting, key[0], kernels.form.v, *kernels.merge_sizes)
+                kernels.merge(merge_grid, results, partials, weighting, key[0], *kernels.merge_constants)
         if out_rows.data is not out:
             out.copy_(out_rows.data)
 

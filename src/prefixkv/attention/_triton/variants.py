@@ -31,8 +31,8 @@ class _StandIn:
 def _stand_in(value: Any, keeps_alignment: bool) -> Any:
     if isinstance(value, Tensor):
         return _StandIn(value.dtype, value.data_ptr() % 16 if keeps_alignment else 4)
-    if hasattr(value, "_fields"):
-        return type(value)(*(_stand_in(item, name == "data") for name, item in zip(value._fields, value)))
+    if hasattr(value, "_asdict"):
+        return type(value)(*(_stand_in(item, name == "data") for name, item in value._asdict().items()))
     if isinstance(value, tuple):
         return tuple(_stand_in(item, False) for item in value)
     return 3 if isinstance(value, int) else value
