@@ -93,7 +93,7 @@ class Case:
         queries = self.q.split([run.sequences * run.queries for run in self.runs])
         for run, q, tables in zip(self.runs, queries, self.arrays[0].split([run.sequences for run in self.runs])):
             first = max(0, run.keys - run.queries + 1 - (self.window or run.keys))
-            k, v = (x.to(DTYPE)[tables].flatten(1, 2)[:, first : run.keys] for x in self.caches)
+            k, v = (x.to(DTYPE)[tables[:, : run.keys // BLOCK]].flatten(1, 2)[:, first:] for x in self.caches)
             yield [x.transpose(1, 2).contiguous() for x in (q.unflatten(0, (run.sequences, -1)), k, v)]
 
 

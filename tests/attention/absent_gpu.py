@@ -141,6 +141,8 @@ def variants(target, pool):
         )
         index = rng.choice([torch.int32, torch.int64])
         scales = {"k_scale": rng.choice([1, 1.0, 0.5]), "v_scale": rng.choice([1, 2.0]), "backend": "triton"}
+        if k_cache.data_ptr() == v_cache.data_ptr():
+            scales["v_scale"] = scales["k_scale"]
         k, v = rows(tokens, kv_heads, dim), rows(tokens, kv_heads, v_dim)
         write_kv(k, v, k_cache, v_cache, sliced(tokens, dtype=index), **scales)
         paged_attention(

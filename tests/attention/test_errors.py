@@ -113,6 +113,13 @@ def test_a_refused_write_changes_nothing(backend, change, error, message):
     assert not caches.any()
 
 
+def test_a_latent_cache_has_one_scale():
+    k_cache, k = torch.zeros(1, 4, 1, 48), torch.ones(1, 1, 48)
+    with pytest.raises(InvalidValueError, match=r"v_scale must equal k_scale=0\.25, not be 1\.0"):
+        write_kv(k, k[..., :32], k_cache, k_cache[..., :32], ints([0]), k_scale=0.25)
+    assert not k_cache.any()
+
+
 def test_triton_on_cpu_tensors_names_the_interpreter():
     with pytest.raises(InvalidValueError, match="TRITON_INTERPRET=1"):
         paged_attention(**good(), backend="triton")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from prefixkv import BlockManager, Recurrent
+from prefixkv.attention import paged_attention, write_kv
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.pool import KV, KVPool, Latent, SharedKV, State
 from prefixkv.tiers import Tiers
@@ -145,6 +146,19 @@ def test_inputs_that_do_not_suit_the_layer(layer, given, error, message):
     assert not host.pool.read_blocks(range(160)).any()
 
 
+def test_padded_indices_touch_no_sequences_state():
+    host = Host()
+    buffers = host.pool.fixed_buffers(max_tokens=2, max_sequences=2, max_blocks=2)
+    sequences = [host.manager.open([n]) for n in (1, 2)]
+    for running in (sequences, sequences[:1]):
+        with host.manager.plan(running) as step:
+            batch = host.pool.prepare(step.layout, buffers=buffers)
+            host.states[0][batch.seq_indices] += 1
+            step.append([3] * len(running))
+    assert batch.seq_indices.tolist() == [0, -1]
+    assert [host.states[0][seq.index].unique().tolist() for seq in sequences] == [[2], [1]]
+
+
 @pytest.mark.parametrize("as_layer", [int, torch.tensor])
 def test_every_kind_of_layer_compiles(as_layer):
     torch._dynamo.reset()
@@ -153,6 +167,28 @@ def test_every_kind_of_layer_compiles(as_layer):
     seq = host.manager.open(PROMPT[:18])
     host.step([seq], attend=lambda batch, layer, *inputs: compiled(batch, as_layer(layer), *inputs))
     host.step([seq])  # reads what the compiled step wrote
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_compiled_forward_leaves_the_bytes_of_an_eager_one(compiler):
+    def forward(batch, states, x):
+        for state in states:
+            state[batch.seq_indices] += 1
+        return batch.attend(0, x, x, x) + batch.attend(torch.tensor(2), 2 * x, x, x)
+
+    def with_the_two_calls(batch, caches, x):
+        write_kv(x, -x, *caches, batch.slots(0))
+        return paged_attention(x, *caches, batch.block_tables(0), batch.query_start, batch.seq_lens)
+
+    def run(wrap):
+        host, x = Host([KV(1, 32), STATE, KV(1, 32), STATE]), torch.linspace(-1, 1, 96).view(3, 1, 32)
+        batch = host.pool.prepare(host.manager.plan([host.manager.open([1, 2, 3])]).layout)
+        outputs = wrap(forward)(batch, host.states, x), wrap(with_the_two_calls)(batch, host.pool.caches(0), x)
+        return outputs, host.states, host.pool.read_blocks(range(160))
+
+    torch._dynamo.reset()
+    compiled = run(lambda function: torch.compile(function, fullgraph=True, backend=compiler))
+    torch.testing.assert_close(compiled, run(lambda function: function), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("as_layer", "num_graphs"), [(torch.tensor, 1), (int, 12)])

@@ -53,7 +53,7 @@ def test_real_models_lose_under_a_tenth_and_the_report_is_true(model):
     losses = [unused.sum() / (claimed + unused.sum())]
     if pool.recurrent:
         checkpoint = pool.recurrent.blocks * pool.bytes_per_block
-        state = sum(x.nbytes for layer in layers_of(specs, State) for x in pool.states(layer))
+        state = sum(x[0].nbytes for layer in layers_of(specs, State) for x in pool.states(layer))
         assert pool.padding.checkpoint == checkpoint - state
         losses.append(1 - state / checkpoint)
     assert pool.padding.fraction == pytest.approx(max(losses)) and pool.padding.fraction < 0.1
@@ -65,22 +65,22 @@ def test_a_latent_layer_stores_its_values_once():
 
 
 def test_blocks_and_working_states_share_the_budget():
-    budget, specs = 2**28, MODELS["Qwen3-Next"]
+    budget, specs = 2**29, MODELS["Qwen3-Next"]
     few, more = (KVPool.from_layers(specs, memory_bytes=budget, max_running=n, dtype=BF16) for n in (1, 3))
     assert all(budget - pool.bytes_per_block < pool.nbytes <= budget for pool in (few, more))
     assert few.num_blocks - more.num_blocks == 2 * few.recurrent.blocks
-    with pytest.raises(InvalidValueError, match="for the states of max_running=4"):
-        KVPool.from_layers(specs, memory_bytes=budget, max_running=4, dtype=BF16)
+    with pytest.raises(InvalidValueError, match="for the states of max_running=7"):
+        KVPool.from_layers(specs, memory_bytes=budget, max_running=7, dtype=BF16)
 
 
 def test_states_have_their_shapes_and_dtypes_and_do_not_overlap():
     pool = small([State([(5, 3), (7,)], [BF16, FP32]), KV(1, 8), State([(1,), (3, 2)])], dtype=torch.float16)
     tensors = [*pool.states(0), *pool.states(2)]
     assert [(x.shape, x.dtype) for x in tensors] == [
-        ((2, 5, 3), BF16),
-        ((2, 7), FP32),
-        ((2, 1), torch.float16),
-        ((2, 3, 2), torch.float16),
+        ((3, 5, 3), BF16),
+        ((3, 7), FP32),
+        ((3, 1), torch.float16),
+        ((3, 3, 2), torch.float16),
     ]
     rows = [row for x in tensors for row in x]
     for number, row in enumerate(rows):

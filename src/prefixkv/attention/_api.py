@@ -40,7 +40,8 @@ def write_kv(
         k, v: `[T, kv_heads, dim]` and `[T, kv_heads, v_dim]`; fp32, fp16 or bf16.
         k_cache, v_cache: `[blocks, block_size, kv_heads, dim]` and `[..., v_dim]`, with any strides on the first
             three axes. Their dtype is that of `k` or a narrower one, such as `float8_e4m3fn` or `float8_e5m2`.
-            For latent attention `v_cache` is `k_cache[..., :v_dim]`, and then only `k` is stored.
+            For latent attention `v_cache` is `k_cache[..., :v_dim]`, and then only `k` is stored, so the two scales
+            must be equal.
         slots: `[T]`, int64 or int32: `block * block_size + offset`. A negative slot writes nothing.
         k_scale, v_scale: the caches get `k / k_scale` and `v / v_scale`, clamped to the range of an fp8 cache.
         backend: `"auto"`, `"triton"`, `"cpu"` or `"reference"`.

@@ -10,12 +10,17 @@ from torch import Tensor
 
 from prefixkv.attention.backend import Cache, Queries, Scoring, Tables, attender, choose, load
 from prefixkv.attention.mask import Mask
+from prefixkv.errors import InvalidValueError
 
 
 def _write_kv(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, k_scale: float, v_scale: float, backend: str
 ) -> None:
     cache = Cache(k_cache, v_cache, k_scale, v_scale)
+    if cache.is_latent and v_scale != k_scale:
+        raise InvalidValueError(
+            f"v_cache is a view of k_cache, so v_scale must equal k_scale={k_scale}, not be {v_scale}"
+        )
     load(choose(backend, k.device)).Write(slots, cache)(k, v, cache)
 
 

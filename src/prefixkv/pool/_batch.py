@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from prefixkv._checks import check_number, check_type
-from prefixkv.attention import paged_attention, write_kv
 from prefixkv.attention.backend import Attender, Queries, Scoring, Writer, attender, load
 from prefixkv.attention.mask import Mask
 from prefixkv.attention.tensors import INDEX_DTYPES, check_heads, check_per_head, check_tensor
@@ -82,9 +81,7 @@ class Batch:
             check_type("batch_invariant", batch_invariant, bool)
         options = scale, softcap, sinks, alibi_slopes, visible_until, batch_invariant
         if torch.compiler.is_compiling():  # the compiler can trace custom ops, but not a back end
-            if isinstance(layer, Tensor):
-                return self._trace_any_layer(layer, q, k, v, options)
-            return self._trace(self._layers.find(layer), q, k, v, *options)
+            return self._trace(layer, q, k, v, options)
         if torch.is_grad_enabled():  # or the pool would keep every step's graph alive
             with torch.no_grad():
                 return self._run(self._layers.find(layer), q, k, v, *options)
@@ -138,28 +135,15 @@ class Batch:
             check_tensor("visible_until", visible_until, (tokens,), INDEX_DTYPES, device)
 
     def _trace(
-        self, layer: Layer, q: Tensor, k: Tensor | None, v: Tensor | None, scale: float | None, softcap: float | None,
-        sinks: Tensor | None, slopes: Tensor | None, visible_until: Tensor | None, batch_invariant: bool,
-    ) -> Tensor:  # fmt: skip
-        self._check(layer, q, k, v, sinks, slopes, visible_until)
-        cache, tables, backend = layer.cache, self._arrays.tables[layer.group], self._layers.backend
-        k_scale, v_scale, slots = cache.k_scale, cache.v_scale, self._arrays.slots[layer.group]
-        if k is not None:
-            v = k[..., : cache.v_dim] if v is None else v
-            write_kv(k, v, cache.k, cache.v, slots, k_scale=k_scale, v_scale=v_scale, backend=backend)
-        return paged_attention(
-            q, cache.k, cache.v, tables.block_tables, tables.query_start, tables.seq_lens,
-            scale=scale, softcap=softcap, sinks=sinks, alibi_slopes=slopes, k_scale=k_scale, v_scale=v_scale,
-            window=layer.mask.window, chunk=layer.mask.chunk, visible_until=visible_until,
-            shared_prefixes=tables.shared, batch_invariant=batch_invariant, backend=backend,
-        )  # fmt: skip
-
-    def _trace_any_layer(
-        self, layer: Tensor, q: Tensor, k: Tensor | None, v: Tensor | None, options: tuple[object, ...]
+        self, layer: int | Tensor, q: Tensor, k: Tensor | None, v: Tensor | None, options: tuple[object, ...]
     ) -> Tensor:
-        if layer.dim() or layer.dtype not in INDEX_DTYPES or layer.device.type != "cpu":
+        if not isinstance(layer, Tensor):
+            found = self._layers.find(layer)
+            layer, v_dims = found.number, [found.cache.v_dim]
+        elif layer.dim() or layer.dtype not in INDEX_DTYPES or layer.device.type != "cpu":
             raise InvalidTypeError("layer must be an int, or a 0-d integer tensor on the CPU")
-        v_dims = [v.shape[2]] if v is not None else self._layers.v_dims.get((q.shape[2], int(k is not None)), [])
+        else:
+            v_dims = [v.shape[2]] if v is not None else self._layers.v_dims.get((q.shape[2], int(k is not None)), [])
         if len(v_dims) != 1:
             raise InvalidValueError("these inputs suit no layer, or layers that differ in V: pass layer as an int")
         inputs = (x.detach() if isinstance(x, Tensor) else x for x in (q, k, v, *options))
@@ -176,8 +160,10 @@ def _attend_layer(
     return batch._run(batch._layers.find(layer), q, k, v, scale, softcap, sinks, slopes, visible_until, batch_invariant)
 
 
-# The compiler does not see the pool. Being told that the handle is written, it keeps every call, and their order.
-torch.library.define("prefixkv::attend_layer", torch.library.infer_schema(_attend_layer, mutates_args=["handle"]))
+# The compiler does not see the pool, so it cannot copy it. Being told that the handle is written, it keeps every call,
+# and their order. The tag keeps the call out of its own CUDA graphs, which would replay another step's arrays.
+_SCHEMA = torch.library.infer_schema(_attend_layer, mutates_args=["handle"])
+torch.library.define("prefixkv::attend_layer", _SCHEMA, tags=[torch.Tag.cudagraph_unsafe])
 torch.library.impl("prefixkv::attend_layer", "default", _attend_layer)
 torch.library.register_fake(
     "prefixkv::attend_layer", lambda _, layer, v_dim, q, *rest: q.new_empty((*q.shape[:2], v_dim))

@@ -5,6 +5,9 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from prefixkv.attention.backend import Cache
 from prefixkv.attention.mask import Mask
 from prefixkv.errors import InvalidTypeError, InvalidValueError
@@ -13,6 +16,7 @@ from prefixkv.pool._specs import SharedKV
 
 
 class Layer(NamedTuple):
+    number: Tensor  # 0-d, for compiled graphs
     group: int
     cache: Cache
     mask: Mask
@@ -34,7 +38,10 @@ class Layers:
                 group, cache, paged = plan.grouping.places[owner][0], caches[owner], plan.paged[owner]
                 inputs = () if owner != index else ("k",) if cache.is_latent else ("k", "v")
                 likeness = likenesses.setdefault((group, cache.form, paged.num_query_heads, inputs), len(likenesses))
-                self.attention[index] = Layer(group, cache, paged._mask, paged.num_query_heads, inputs, likeness)
+                number = torch.tensor(index, device="cpu")
+                self.attention[index] = Layer(
+                    number, group, cache, paged._mask, paged.num_query_heads, inputs, likeness
+                )
                 if cache.v_dim not in (v_dims := self.v_dims.setdefault((cache.dim, len(inputs)), [])):
                     v_dims.append(cache.v_dim)
 

@@ -17,13 +17,15 @@ from prefixkv.pool._plan import Plan
 if TYPE_CHECKING:
     from prefixkv.core.scheduling.layout import StateWork
 
+_ALIGNMENT = 4096
+
 
 class Memory:
-    def __init__(self, plan: Plan, num_blocks: int, max_running: int, device: torch.device) -> None:
+    def __init__(self, plan: Plan, num_blocks: int, num_states: int, device: torch.device) -> None:
         self._plan, self.device = plan, device
         shapes = (
             (plan.block_bytes // plan.slot_bytes, num_blocks, plan.slot_bytes),
-            (max_running, plan.working_state_bytes),
+            (num_states, plan.working_state_bytes),
         )
         # A tensor made in inference mode could not be written outside it, as a tier's thread does.
         with torch.inference_mode(False):
@@ -36,11 +38,7 @@ class Memory:
                 ) from error
             self.caches = {layer: self._view_cache(layer) for layer in plan.paged}
             self.states = {
-                layer: tuple(
-                    self.working_states[:, extent].view(dtype).view(max_running, *shape).detach()
-                    for shape, dtype, extent in tensors
-                )
-                for layer, tensors in plan.states.items()
+                layer: tuple(self._view_state(*tensor) for tensor in tensors) for layer, tensors in plan.states.items()
             }
             # torch indexes element by element, so copies use the widest integers that divide a slot.
             word = torch.int64 if plan.slot_bytes % 8 == 0 else torch.uint8
@@ -54,6 +52,12 @@ class Memory:
         slot, start = divmod(plan.grouping.places[layer][1], plan.slot_bytes)
         pages = self.blocks[slot, :, start : start + plan.page_bytes(spec)].view(plan.kv_dtype)
         return spec._view(pages, plan.block_size, plan.page_layout)
+
+    def _view_state(self, shape: tuple[int, ...], dtype: torch.dtype, extent: slice) -> Tensor:
+        """With a storage object of its own: `torch.compile` cannot update views of one that differ in dtype."""
+        view = self.working_states[:, extent].view(dtype).view(-1, *shape)
+        storage = view.untyped_storage()[view.storage_offset() * dtype.itemsize :]
+        return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
     def _upload(self, ids: NDArray[Any]) -> Tensor:
         return torch.tensor(ids, device="cpu").to(self.device, non_blocking=True)
@@ -76,11 +80,14 @@ class Memory:
 
 
 def _allocate(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Zeroed bytes, because other libraries' kernels may multiply an unused slot by zero."""
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=torch.uint8, device=device)
-    # numpy asks for huge pages, which scattered blocks gain from, and commits memory only as it is touched.
+    """Zeroed bytes, because other libraries' kernels may multiply an unused slot by zero.
+
+    They never start their storage, whose size `torch.compile` would then take to be that of the first view.
+    """
     size = math.prod(shape)
-    memory = np.zeros(size + 4096, np.uint8)
-    start = -memory.ctypes.data % 4096
-    return torch.from_numpy(memory[start : start + size]).view(shape)
+    if device.type != "cpu":
+        return torch.zeros(_ALIGNMENT + size, dtype=torch.uint8, device=device)[_ALIGNMENT:].view(shape)
+    # numpy asks for huge pages, which scattered blocks gain from, and commits memory only as it is touched.
+    memory = np.zeros(size + 2 * _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return torch.from_numpy(memory[start : start + _ALIGNMENT + size])[_ALIGNMENT:].view(shape)

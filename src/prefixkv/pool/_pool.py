@@ -104,8 +104,8 @@ class KVPool:
 
         Args:
             specs: a `KV`, `Latent`, `SharedKV` or `State` for each layer, or `None` for one that keeps nothing.
-            max_running: how many sequences can run at once. `State` layers need it, and keep that many working
-                states, which count towards `memory_bytes`.
+            max_running: how many sequences can run at once. `State` layers need it, and keep one more working
+                state than that. These count towards `memory_bytes`.
 
         Raises:
             InvalidTypeError, InvalidValueError: for an argument that cannot be used, or a pool too large to allocate.
@@ -131,7 +131,7 @@ class KVPool:
         device = _usable(device)
         backend = choose(backend, device)
         self._plan, self._max_running, self._fingerprint = plan, max_running, plan.fingerprint()
-        num_states = max_running or 0
+        num_states = max_running + 1 if max_running else 0  # see `states`
         self._memory = Memory(plan, _num_blocks(num_blocks, memory_bytes, plan, num_states), num_states, device)
         self._layers = Layers(plan, self._memory.caches, backend)
 
@@ -232,9 +232,10 @@ class KVPool:
         return cache.k, cache.v
 
     def states(self, layer: int) -> tuple[Tensor, ...]:
-        """A `State` layer's working states: `[max_running, *shape]` for each of its shapes.
+        """A `State` layer's working states: `[max_running + 1, *shape]` for each of its shapes.
 
-        The host advances row `seq_indices[i]` of each, in place. A row is contiguous, but the rows lie apart.
+        The host advances row `seq_indices[i]` of each, in place. The last row is no sequence's, so the -1 that pads
+        `seq_indices` does no harm. A row is contiguous, but the rows lie apart.
         """
         if (index := self._layers.index(layer)) not in self._memory.states:
             raise InvalidValueError(f"layer {index} has no state: its spec is {self._plan.specs[index]}")
@@ -296,7 +297,7 @@ class KVPool:
             if indices is None or work.saves.shape[1] != 1 + self._plan.checkpoint_blocks:
                 raise InvalidValueError(f"the step's states are not those of this pool: {remedy} {self.recurrent}")
             index = max(x.max(initial=0) for x in (indices, work.saves[:, 0], work.copies))
-            if index >= len(self._memory.working_states):
+            if index >= len(self._memory.working_states) - 1:
                 raise InvalidValueError(f"the step uses index {index}: {remedy} max_running={self._max_running}")
             used += [work.saves[:, 1:], work.loads[:, 1:]]
         for blocks in used:
@@ -375,7 +376,7 @@ def _num_blocks(num_blocks: int | None, memory_bytes: int | None, plan: Plan, nu
         for_states = num_states * plan.working_state_bytes
         num_blocks = (check_int("memory_bytes", memory_bytes, 1, 2**60) - for_states) // plan.block_bytes
         if num_blocks <= 0:
-            beside = f", beside {for_states} for the states of max_running={num_states}" if for_states else ""
+            beside = f", beside {for_states} for the states of max_running={num_states - 1}" if for_states else ""
             raise InvalidValueError(
                 f"memory_bytes={memory_bytes} is less than one block of {plan.block_bytes} bytes{beside}"
             )
