@@ -109,6 +109,8 @@ def test_a_tier_restores_states_into_another_pool(tmp_path):
             hits.append(host.serve(PROMPT, tiers.pump))
             assert tiers.flush()
     assert hits == [0, 24, 0]
+    with pytest.raises(InvalidValueError, match="recurrent=Recurrent"):
+        Tiers(BlockManager(160, 4, groups=host.pool.groups, model="m"), host.pool, store=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -335,8 +335,8 @@ def test_a_bad_option_is_named_and_changes_nothing(options, error, cause):
         ({"model": ""}, InvalidValueError, "model="),
         ({"block_size": 8}, InvalidValueError, "block_size=4"),
         ({"num_blocks": 9}, InvalidValueError, "num_blocks=8"),
-        ({"windows": (8,)}, InvalidValueError, "windows"),
-        ({"groups": [Stepped(8)]}, InvalidValueError, "windows"),
+        ({"windows": (8,)}, InvalidValueError, r"groups=\(Full\(\),\)"),
+        ({"groups": [Stepped(8)]}, InvalidValueError, r"groups=\(Full\(\),\)"),
         ({"prefix_cache": False}, StateError, "prefix_cache"),
     ],
 )
