@@ -41,9 +41,9 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    specs = (KV(KV_HEADS, HEAD_DIM),) * LAYERS
-
     """A decoder over packed tokens. It knows nothing of sequences or blocks: `attend` does."""
+
+    specs = (KV(KV_HEADS, HEAD_DIM),) * LAYERS
 
     def __init__(self):
         super().__init__()

@@ -113,7 +113,7 @@ class Batch:
         return out
 
     def _queries(self, layer: Layer, visible_until: Tensor | None, batch_invariant: bool) -> Queries:
-        mask = Mask(layer.mask.window, layer.mask.chunk, visible_until)
+        mask = Mask(layer.spec.window, layer.spec.chunk, visible_until)
         return Queries(self.token_ids.shape[0], self._arrays.tables[layer.group], mask, batch_invariant)
 
     def _check(
@@ -121,7 +121,7 @@ class Batch:
         visible_until: Tensor | None,
     ) -> None:  # fmt: skip
         tokens, cache, dtypes, device = self.token_ids.shape[0], layer.cache, (self._layers.dtype,), self._device
-        check_tensor("q", q, (tokens, layer.num_query_heads or "heads", cache.dim), dtypes, device)
+        check_tensor("q", q, (tokens, layer.spec.num_query_heads or "heads", cache.dim), dtypes, device)
         for name, x, dim in (("k", k, cache.dim), ("v", v, cache.v_dim)):
             if name in layer.inputs:
                 check_tensor(name, x, (tokens, cache.kv_heads, dim), dtypes, device)

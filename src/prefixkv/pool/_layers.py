@@ -9,18 +9,16 @@ import torch
 from torch import Tensor
 
 from prefixkv.attention.backend import Cache
-from prefixkv.attention.mask import Mask
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.pool._plan import Plan
-from prefixkv.pool._specs import SharedKV
+from prefixkv.pool._specs import Paged, SharedKV
 
 
 class Layer(NamedTuple):
     number: Tensor  # 0-d, for compiled graphs
     group: int
     cache: Cache
-    mask: Mask
-    num_query_heads: int | None
+    spec: Paged  # its own, or that of the layer whose KV it shares
     inputs: tuple[str, ...]  # those of "k" and "v" that `attend` takes
     likeness: int  # equal for layers that differ only in their pages and scales
 
@@ -39,9 +37,7 @@ class Layers:
                 inputs = () if owner != index else ("k",) if cache.is_latent else ("k", "v")
                 likeness = likenesses.setdefault((group, cache.form, paged.num_query_heads, inputs), len(likenesses))
                 number = torch.tensor(index, device="cpu")
-                self.attention[index] = Layer(
-                    number, group, cache, paged._mask, paged.num_query_heads, inputs, likeness
-                )
+                self.attention[index] = Layer(number, group, cache, paged, inputs, likeness)
                 if cache.v_dim not in (v_dims := self.v_dims.setdefault((cache.dim, len(inputs)), [])):
                     v_dims.append(cache.v_dim)
 

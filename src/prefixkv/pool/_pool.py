@@ -252,7 +252,7 @@ class KVPool:
             InvariantError: if the kernels disagree with the reference on a small case.
         """
         for layer in {layer.cache.form: layer for layer in self._layers.attention.values()}.values():
-            warm_up(self.backend, layer.cache, self.dtype, layer.num_query_heads or layer.cache.kv_heads)
+            warm_up(self.backend, layer.cache, self.dtype, layer.spec.num_query_heads or layer.cache.kv_heads)
 
     def fixed_buffers(self, *, max_tokens: int, max_sequences: int, max_blocks: int) -> FixedBuffers:
         """Buffers for `prepare`, for steps of up to these sizes; `max_blocks` is that of the longest sequence."""

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from prefixkv._checks import check_int, check_number, check_type, describe, is_ordered
 from prefixkv.attention.backend import Cache
-from prefixkv.attention.mask import Mask
 from prefixkv.attention.tensors import MAX_HEAD_DIM, check_heads
 from prefixkv.core.cache.kinds import Chunked, GroupKind, kind_of
 from prefixkv.errors import InvalidTypeError, InvalidValueError
@@ -47,11 +46,6 @@ class Paged(ABC):
     def _kind(self) -> GroupKind:
         """The kind of its group."""
         return Chunked(self.chunk) if self.chunk else kind_of(self.window)
-
-    @property
-    def _mask(self) -> Mask:
-        """What its queries see."""
-        return Mask(self.window, self.chunk)
 
     @property
     @abstractmethod

@@ -90,9 +90,8 @@ class _Kernels:
         self.chip, self.settings = chip, chip.settings(dtype, cache)
         self.k_align, self.v_align = math.gcd(cache.dim, 8), math.gcd(cache.v_dim, 8)
         most = chip.warp_size if dtype is torch.float32 else _ENDLESS  # wider products of fp32 spill
-        k_widths, v_widths = _widths(cache.dim, most), _widths(cache.v_dim, _ENDLESS)
-        if cache.is_latent:
-            v_widths = k_widths[: _ceil(cache.v_dim, k_widths[0])]
+        k_widths, out_widths = _widths(cache.dim, most), _widths(cache.v_dim, _ENDLESS)
+        v_widths = k_widths[: _ceil(cache.v_dim, k_widths[0])] if cache.is_latent else out_widths
         k = Head(*_constants(*cache.strides[:3], cache.dim, self.k_align, k_widths))
         v = Head(*_constants(*cache.strides[3:], cache.v_dim, self.v_align, v_widths))
         e4m3 = fp8.E4M3_IN_HARDWARE if chip.converts_e4m3 else fp8.E4M3
@@ -113,8 +112,7 @@ class _Kernels:
         self.write_rows = tl.constexpr(max(8 * _WRITE_THREADS // max(widths), 2 * _WRITE_THREADS // min(widths)))
         self.merge = Variant(merge, **chip.options(warps=4))
         parts = min(16, _MERGE_ELEMENTS // _MERGE_HEADS >> (cache.v_dim - 1).bit_length())
-        whole = Head(*v[:-1], *_constants(_widths(cache.v_dim, _ENDLESS)))
-        self.merge_constants = whole, *_constants(_MERGE_HEADS, parts)
+        self.merge_constants = Head(*v[:-1], *_constants(out_widths)), *_constants(_MERGE_HEADS, parts)
 
 
 @cache

@@ -66,16 +66,21 @@ class Chip(NamedTuple):
 
     def settings(self, dtype: torch.dtype, cache: Cache) -> Settings:
         if dtype is torch.float32:  # for checking results rather than for serving
-            return Settings(*[Setting(16, 16, 4 if cache.is_latent else 256 // self.warp_size, 1, 1)] * 3)
+            warps = 4 if cache.is_latent else 256 // self.warp_size  # more would load a latent's pieces narrowly
+            return Settings(*[Setting(16, 16, warps, 1, 1)] * 3)
         return Settings(*(Setting(*setting) for setting in TABLE[self.architecture, head_kind(cache)]))
 
     @property
+    def is_nvidia(self) -> bool:
+        return self.architecture.startswith("sm")
+
+    @property
     def warp_size(self) -> int:
-        return 32 if self.architecture.startswith("sm") else 64
+        return 32 if self.is_nvidia else 64
 
     def options(self, warps: int, stages: int = 1) -> dict[str, int]:
         """For the compiler. Unless NVIDIA's is given a limit of registers, it spills a few to fit more programs."""
-        limit = {"maxnreg": min(255, 2**16 // (32 * warps))} if self.architecture.startswith("sm") else {}
+        limit = {"maxnreg": min(255, 2**16 // (32 * warps))} if self.is_nvidia else {}
         return {"num_warps": warps, "num_stages": stages, **limit}
 
 
