@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from prefixkv import BlockManager, Layout, Prompt, Sequence
+from prefixkv import Layout, Prompt, Sequence
 from prefixkv.hf._attention import custom_attention, implemented_by
 from prefixkv.hf._probe import Shape, recorded, sample_tokens
 from prefixkv.hf._support import context_length, refuse
@@ -96,7 +96,7 @@ def _decode_on_a_pool(shape: Shape, prompt: Tensor, generated: list[int], forwar
     """The logits of a prefill, of another beside a hit, and of decoding after that hit."""
     num_blocks = 8 * len(layer_groups(shape.windows))
     pool = shape.new_pool(block_size=_BLOCK_SIZE, num_blocks=num_blocks, device=prompt.device, backend="reference")
-    manager, tokens = BlockManager(num_blocks, _BLOCK_SIZE, windows=pool.windows), prompt.tolist()
+    manager, tokens = pool.new_manager(), prompt.tolist()
 
     def run(*sequences: Sequence) -> Tensor:
         with manager.plan(sequences) as step:
