@@ -1,4 +1,4 @@
-"""The reference host: unmodified transformers models, PEFT adapters and images on prefixkv's public API."""
+"""The reference host: unmodified transformers models, PEFT adapters and media on prefixkv's public API."""
 
 from prefixkv._extras import require as _require
 
@@ -6,6 +6,6 @@ _require("hf", "prefixkv.hf", "transformers", "PIL")
 
 from prefixkv.hf._engine import Engine  # noqa: E402
 from prefixkv.hf._request import Request  # noqa: E402
-from prefixkv.hf._result import Delta, Result, Sample  # noqa: E402
+from prefixkv.hf._result import Delta, Logprob, Result, Sample, Score  # noqa: E402
 
-__all__ = ["Delta", "Engine", "Request", "Result", "Sample"]
+__all__ = ["Delta", "Engine", "Logprob", "Request", "Result", "Sample", "Score"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,10 +10,12 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from prefixkv import Layout, Prompt, Sequence
-from prefixkv.hf._attention import custom_attention, implemented_by
-from prefixkv.hf._probe import Shape, recorded, sample_tokens
+from prefixkv.hf._attention import PAGED, custom_attention, implemented_by
+from prefixkv.hf._shape import Shape
 from prefixkv.hf._support import context_length, refuse
-from prefixkv.pool import KVPool, layer_groups
+from prefixkv.hf._survey import attributes_restored
+from prefixkv.hf._tracing import recorded, sample_tokens
+from prefixkv.pool import KVPool
 
 Forward = Callable[[KVPool, Layout], Tensor]
 """Runs a step, and gives the logits of its `logit_rows`."""
@@ -33,8 +34,8 @@ def check_agreement(model: Any, configs: list[Any], shape: Shape, forward: Forwa
     tolerance = max(_TOLERANCES[model.dtype], _TOLERANCES[shape.dtype])
     if torch.get_float32_matmul_precision() != "highest":
         tolerance = _TOLERANCES[torch.bfloat16]
-    length = min(_PROMPT, context_length(model, shape.windows) - _DECODES)
-    _check_layers_read_their_own_kv(model, configs, len(shape.windows), sample_tokens(model, length))
+    length = min(_PROMPT, context_length(model, shape.has_windows) - _DECODES)
+    _check_layers_read_their_own_kv(model, configs, len(shape.attention), sample_tokens(model, length))
     for attempt, prompt in enumerate(sample_tokens(model, _ATTEMPTS * length).view(_ATTEMPTS, length)):
         # Eager attention rounds its scores coarsely, and the faster kinds lack soft caps and sinks. Either will do.
         with implemented_by([] if attempt % 2 or custom_attention(configs) else configs, "eager"):
@@ -59,14 +60,15 @@ def check_agreement(model: Any, configs: list[Any], shape: Shape, forward: Forwa
 
 def _check_layers_read_their_own_kv(model: Any, configs: list[Any], num_layers: int, prompt: Tensor) -> None:
     """Rounding cannot hide this difference, as it can one in the logits."""
-    with recorded(configs) as calls:
+    with recorded(configs, PAGED) as calls:
         _decode_on_its_own(model, prompt)
     prefill, decode = calls[:num_layers], calls[num_layers : 2 * num_layers]
     if len(decode) < num_layers or any(call.q.shape[2] != 1 or call.k.shape[2] < 2 for call in decode):
         return  # It does not decode from a cache.
-    written = torch.stack([call.k[0, :, -1].flatten() for call in prefill]).float()
+    written = [call.k[0, :, -1].flatten().float() for call in prefill]
     for layer, call in enumerate(decode):
-        distances = (written - call.k[0, :, -2].flatten()).norm(dim=1)
+        read = call.k[0, :, -2].flatten()
+        distances = torch.tensor([(each - read).norm() if len(each) == len(read) else torch.inf for each in written])
         writer = int(distances.argmin())
         if distances[writer] < distances[layer] / 2:
             refuse(
@@ -79,7 +81,7 @@ def _check_layers_read_their_own_kv(model: Any, configs: list[Any], num_layers: 
 def _decode_on_its_own(model: Any, prompt: Tensor) -> tuple[list[int], Tensor]:
     """The tokens and logits of `generate`, which gives some models other inputs than a bare forward pass gets."""
     options = {"max_new_tokens": _DECODES + 1, "output_logits": True, "return_dict_in_generate": True}
-    with _attributes_restored(model):
+    with attributes_restored(model.modules()):
         model.generation_config = GenerationConfig(**options)  # type: ignore[no-untyped-call]
         try:
             output = type(model).generate(model, input_ids=prompt[None], attention_mask=torch.ones_like(prompt[None]))
@@ -94,30 +96,21 @@ def _decode_on_its_own(model: Any, prompt: Tensor) -> tuple[list[int], Tensor]:
 
 def _decode_on_a_pool(shape: Shape, prompt: Tensor, generated: list[int], forward: Forward) -> Iterator[Tensor]:
     """The logits of a prefill, of another beside a hit, and of decoding after that hit."""
-    num_blocks = 8 * len(layer_groups(shape.windows))
-    pool = shape.new_pool(block_size=_BLOCK_SIZE, num_blocks=num_blocks, device=prompt.device, backend="reference")
+    sizes = {"block_size": _BLOCK_SIZE, "num_blocks": 8 * len(shape.attention) + 1, "max_running": 3, "checkpoints": 3}
+    pool = shape.new_pool(**sizes, device=prompt.device, backend="reference")
     manager, tokens = pool.new_manager(), prompt.tolist()
 
     def run(*sequences: Sequence) -> Tensor:
-        with manager.plan(sequences) as step:
-            return forward(pool, step.layout)
+        logits: dict[Sequence, Tensor] = {}
+        while len(logits) < len(sequences):  # With recurrent state, a step ends at each checkpoint.
+            with manager.plan(sequences) as step:
+                logits.update(zip(step.ready, forward(pool, step.layout)))
+        return torch.stack([logits[sequence] for sequence in sequences])
 
-    with manager.open(tokens) as first, manager.open(Prompt(tokens, salt="cold")) as cold, manager.open(tokens) as hit:
+    first = manager.open(tokens, resume_at=[min(_BLOCK_SIZE, len(tokens))])
+    with first, manager.open(Prompt(tokens, salt="cold")) as cold, manager.open(tokens) as hit:
         yield run(first)
         yield run(cold, hit)
         for token in generated:
             hit.append(token)
             yield run(hit)
-
-
-@contextmanager
-def _attributes_restored(model: Any) -> Iterator[None]:
-    """`generate` leaves notes on some models, such as the offsets of their positions."""
-    states = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for state, before in states:
-            for name in state.keys() - before.keys():
-                del state[name]
-            state.update(before)

@@ -12,9 +12,11 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from prefixkv.hf._latent import up_projections
 from prefixkv.hf._patches import is_foreign
+from prefixkv.hf._shape import AttentionSpec
 from prefixkv.hf._survey import overriding
-from prefixkv.pool import Batch
+from prefixkv.pool import KV, Batch, Latent, SharedKV
 
 # No mask function is registered under this name, so transformers builds no masks.
 PAGED = "prefixkv"
@@ -64,25 +66,41 @@ def routed(configs: list[Any], attend: Attend, name: str = PAGED) -> Iterator[No
 
 
 class PagedLayers:
-    """Attends through the pool. The n-th call of a forward pass is the pool's n-th layer."""
+    """Attends through the pool. The n-th call of a forward pass is the pool's n-th layer.
 
-    def __init__(self, batch: Batch, finds_peaks: bool) -> None:
-        self._attend, self._finds_peaks = batch.attend, finds_peaks
+    `visible_until` has the bounds of the rows for the layers that attend both ways inside a span.
+    """
+
+    def __init__(
+        self, batch: Batch, specs: tuple[AttentionSpec, ...], visible_until: dict[int, Tensor], finds_peaks: bool
+    ) -> None:
+        self._attend, self._specs = batch.attend, specs
+        self._visible_until, self._finds_peaks = visible_until, finds_peaks
         self.calls = 0
         self.peaks: list[Tensor] = []  # For each layer, the largest magnitude in K and in V.
 
     def __call__(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         layer, self.calls = self.calls, self.calls + 1
+        kind = type(self._specs[layer]) if layer < len(self._specs) else KV  # The pool refuses a layer too many.
         if not q.dtype is k.dtype is v.dtype:  # Some models rotate in fp32.
             q, k = q.to(v.dtype), k.to(v.dtype)
         if self._finds_peaks:
             self.peaks.append(torch.stack([k.abs().amax(), v.abs().amax()]))
-        return self._attend(
+        scale = options.get("scaling") or q.shape[3] ** -0.5
+        if kind is Latent:
+            nope_dim = q.shape[3] - (k.shape[3] - v.shape[3])
+            w_k, w_v = up_projections(module, v, q.shape[1], nope_dim)
+            q = torch.cat([q[..., :nope_dim] @ w_k, q[..., nope_dim:]], -1)
+        out = self._attend(
             layer,
             q.transpose(1, 2).squeeze(0),
-            k.transpose(1, 2).squeeze(0),
-            v.transpose(1, 2).squeeze(0),
-            scale=options.get("scaling"),
+            None if kind is SharedKV else k.transpose(1, 2).squeeze(0),
+            v.transpose(1, 2).squeeze(0) if kind is KV else None,
+            scale=scale,
             softcap=options.get("softcap"),
             sinks=options.get("s_aux"),
-        ).unsqueeze(0)
+            visible_until=self._visible_until.get(layer),
+        )
+        if kind is Latent:
+            out = (out.transpose(0, 1) @ w_v.mT).transpose(0, 1).contiguous()
+        return out.unsqueeze(0)

@@ -5,22 +5,27 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import count, product
 from typing import Any
 
 from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.hf._media.modalities import MODALITIES, Modality
+from prefixkv.hf._request import Request
 
 Message = Mapping[str, Any]
 
 # A marker that follows a `text` key is part of a list that the template has printed whole.
 _MARKER = re.compile(r"""(text['"]: ['"])?prefixkv(\d+)marker""", re.IGNORECASE)
+_MEDIA_PARTS = {modality.name: modality for modality in MODALITIES}
 _ROLES = ("system", "user", "assistant")  # Each may want a form of its own. All others share one.
 
 
-def inline_images(messages: Any) -> list[Any]:
-    """Check the messages, and return the images that they carry."""
-    images = []
+def inline_media(messages: Any) -> dict[Modality, list[Any]]:
+    """Check the messages, and return the media that they carry."""
+    media: dict[Modality, list[Any]] = {}
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
             raise InvalidValueError(f"message {index} needs a 'role' and a 'content', and is {describe(message)}")
@@ -29,41 +34,55 @@ def inline_images(messages: Any) -> list[Any]:
             raise InvalidTypeError(f"message {index} needs text or a list as its 'content', not {describe(content)}")
         for part in content if isinstance(content, list | tuple) else ():
             # Templates drop the parts that they do not know, and the model would answer without them.
-            if not isinstance(part, Mapping) or part.get("type") not in ("text", "image"):
+            if not isinstance(part, Mapping) or part.get("type") not in ("text", *_MEDIA_PARTS):
                 raise InvalidValueError(
-                    f"each part of message {index} needs the 'type' 'text' or 'image', unlike {describe(part)}"
+                    f"each part of message {index} needs the 'type' 'text', 'image', 'video' or 'audio', unlike "
+                    f"{describe(part)}"
                 )
             if part["type"] == "text" and not isinstance(part.get("text"), str):
                 raise InvalidValueError(f"a text part of message {index} has no 'text': {describe(part)}")
-            if part["type"] == "image":
-                images += [part[key] for key in ("image", "path", "url") if part.get(key) is not None][:1]
-    return images
+            if modality := _MEDIA_PARTS.get(part["type"]):
+                keys = modality.name, "path", "url", f"{modality.name}_url"
+                media.setdefault(modality, []).extend([part[key] for key in keys if part.get(key) is not None][:1])
+    return media
 
 
-def render(owner: Any, messages: list[Message], continue_final_message: bool | None) -> str:
-    """The prompt that the chat template of `owner`, a processor or a tokenizer, makes of checked messages."""
-    if not owner.chat_template:
-        raise InvalidValueError("chat messages need a chat template, and this tokenizer has none: pass text")
-    ends_in_reply = messages[-1]["role"] == "assistant"
-    if continue_final_message and not ends_in_reply:
+def template_options(request: Request) -> dict[str, Any]:
+    """The keyword arguments of `apply_chat_template` for a request with checked messages."""
+    continues, ends_in_reply = request.continue_final_message, request.prompt[-1]["role"] == "assistant"
+    if continues and not ends_in_reply:
         raise InvalidValueError("continue_final_message needs the last message to be the assistant's")
-    if continue_final_message is None and ends_in_reply:
+    if continues is None and ends_in_reply:
         warnings.warn(
             "the chat ends with an assistant message, which is closed and followed by a new one: pass "
             "continue_final_message=True to go on from it, or False to accept that",
             RuntimeWarning,
             stacklevel=2,
         )
+    ending = {"continue_final_message" if continues else "add_generation_prompt": True}
+    return {**ending, **({"tools": list(request.tools)} if request.tools else {}), **request.chat_template_kwargs}
 
-    def apply(chat: list[Message], continues: bool = False) -> str:
-        options = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
-        return str(owner.apply_chat_template(chat, tokenize=False, **options))
 
-    fitted = _fit_to_template(messages, apply)
+def render(owner: Any, messages: list[Message], options: dict[str, Any]) -> str:
+    """The prompt that the chat template of `owner`, a processor or a tokenizer, makes of checked messages."""
+    if not owner.chat_template and not options.get("chat_template"):
+        raise InvalidValueError("chat messages need a chat template, and this tokenizer has none: pass text")
+
+    def apply(chat: list[Message], **changes: Any) -> str:
+        return str(owner.apply_chat_template(chat, tokenize=False, **{**options, **changes}))
+
+    fitted = _fit_to_template(messages, partial(apply, continue_final_message=False, add_generation_prompt=True))
     try:
-        return apply(fitted, bool(continue_final_message))
+        text = apply(fitted)
     except Exception as error:  # A template is a program, and can raise anything.
         raise InvalidValueError(f"the chat template refused the messages: {error}") from error
+    for name in ("tools", "documents"):
+        shown = True
+        with suppress(Exception):  # A template that fails without them reads them.
+            shown = not options.get(name) or apply(fitted, **{name: None}) != text
+        if not shown:
+            raise InvalidValueError(f"the chat template does not show {name}, so the model would answer without them")
+    return text
 
 
 def _fit_to_template(messages: list[Message], apply: Callable[[list[Message]], str]) -> list[Message]:

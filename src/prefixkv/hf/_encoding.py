@@ -1,4 +1,4 @@
-"""Turns a request's text, messages or ids, with its images, into a `Prompt`."""
+"""Turns a request's text, messages or ids, with its media, into a `Prompt`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, SequenceFeatureExtractor
 
 from prefixkv import Adapter, Prompt
 from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
-from prefixkv.hf._chat import inline_images, render
+from prefixkv.hf import _mistral
+from prefixkv.hf._chat import inline_media, render, template_options
+from prefixkv.hf._media.library import Item, Library, Tile
+from prefixkv.hf._media.modalities import AUDIO, IMAGE, MODALITIES
+from prefixkv.hf._media.placing import find_runs
 from prefixkv.hf._request import Request
-from prefixkv.hf._vision import Picture, Tile, Vision
+
+_CONTEXT_TOKENS = 4  # Of a prompt, before a continuation's text.
 
 
 @dataclass(frozen=True)
@@ -25,24 +30,24 @@ class Encoded:
 
     prompt: Prompt
     tiles: list[Tile]
-    positions: NDArray[np.int64] | None  # [3, len(prompt)], for a model whose RoPE positions are not KV positions.
+    positions: NDArray[np.int64] | None  # See `Library.positions`.
 
 
 def find_tokenizer(processor: Any) -> Any:
-    """The tokenizer in `processor`, which is `None` for no processor or a bare image processor."""
+    """The tokenizer in `processor`, which is `None` for no processor or one bare part of it."""
     tokenizer = getattr(processor, "tokenizer", processor)
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         return tokenizer
-    if processor is None or hasattr(processor, "preprocess"):
+    if processor is None or hasattr(processor, "preprocess") or isinstance(processor, SequenceFeatureExtractor):
         return None
     raise InvalidTypeError(f"processor must be a tokenizer, a processor or None, not {describe(processor)}")
 
 
 class Encoder:
-    def __init__(self, processor: Any, vision: Vision, config: Any, max_length: int) -> None:
+    def __init__(self, processor: Any, library: Library, config: Any, max_length: int) -> None:
         find_tokenizer(processor)
-        self._processor, self._vision = processor, vision
-        self._config, self._max_length = config.get_text_config(decoder=True), max_length
+        self._processor, self._library = processor, library
+        self._config, self._max_length = config, max_length
 
     @property
     def tokenizer(self) -> Any:
@@ -50,46 +55,126 @@ class Encoder:
         return find_tokenizer(self._processor)
 
     def encode(self, request: Request, adapter: Adapter | None) -> Encoded:
-        given, images = request.prompt, list(request.images)
+        given = request.prompt
         if isinstance(given, Mapping) and "role" in given:
             raise InvalidTypeError("the prompt is one message, and must be a list of them: write Request([message])")
         is_chat = isinstance(given, list | tuple) and len(given) > 0 and isinstance(given[0], Mapping)
-        if self.tokenizer is None and (is_chat or isinstance(given, str) or request.stop):
-            what = "stop strings need" if request.stop else "text needs"
-            raise InvalidValueError(f"{what} a tokenizer: give Engine one as its processor, or use token ids")
-        if is_chat and (inline := inline_images(given)):
-            if images:
-                raise InvalidValueError("images are given both in the messages and as images=: use one of the two")
-            images = inline
-        if request.continue_final_message and not is_chat:
-            raise InvalidValueError("continue_final_message needs chat messages: text and ids are always continued")
-        pictures = self._vision.read(images, request.salt)
+        if is_chat or isinstance(given, str) or request.stop:
+            self._require_tokenizer("stop strings need" if request.stop else "text needs")
+        for option in ("continue_final_message", "tools", "chat_template_kwargs"):
+            if getattr(request, option) and not is_chat:
+                raise InvalidValueError(f"{option} needs chat messages: text and ids go to the model as they are")
+        items = self._read_media(request, is_chat)
         if is_chat:
-            given = self._encode_chat(request, pictures)
+            given = self._encode_chat(request, items)
         elif isinstance(given, str):
-            given = self._vision.expand(self._tokenize(given, add_special_tokens=True), pictures)
-        tokens = Prompt(given.cpu() if isinstance(given, torch.Tensor) else given).tokens
-        tiles = self._vision.place(tokens, pictures)
+            given = self._encode_text(given, items, [], add_special_tokens=True)
+        tokens = _as_tokens(given)
+        tiles = self._library.place(tokens, items)
+        spans = sorted((span for tile in tiles for span in tile.spans), key=lambda span: span.start)
         if len(tokens) > self._max_length:
             raise InvalidValueError(
                 f"the prompt has {len(tokens)} tokens, and the model's context is {self._max_length}: shorten it"
             )
-        vocab_size = self._config.vocab_size  # Read each time, since `resize_token_embeddings` changes it.
+        text = tokens.copy() if spans else tokens
+        for span in spans:  # A placeholder may lie outside the vocabulary.
+            text[span.start : span.start + span.length] = 0
+        self._check_vocabulary(text)
+        prompt = Prompt(tokens, adapter=adapter, media=spans, salt=request.salt)
+        return Encoded(prompt, tiles, self._library.positions(tokens, tiles))
+
+    def encode_continuations(self, prompt: Prompt, continuations: list[Any]) -> list[list[int]]:
+        encoded = []
+        for index, given in enumerate(continuations):
+            try:
+                encoded.append(self._encode_continuation(prompt, given))
+            except (InvalidTypeError, InvalidValueError) as error:
+                raise type(error)(f"continuation {index}: {error}") from None
+        return encoded
+
+    def _encode_continuation(self, prompt: Prompt, given: Any) -> list[int]:
+        if isinstance(given, str):
+            self._require_tokenizer("text needs")
+            # Some tokenizers put a space before a text of its own, so it is tokenized behind the prompt's end.
+            context = self.tokenizer.decode(prompt.tokens[-_CONTEXT_TOKENS:].tolist())
+            before, whole = self._tokenize(context, False), self._tokenize(context + given, False)
+            given = whole[len(before) :] if whole[: len(before)] == before else self._tokenize(given, False)
+        if isinstance(given, list | tuple) and not given:
+            raise InvalidValueError("it has no tokens")
+        tokens = _as_tokens(given)
+        self._check_vocabulary(tokens)
+        if len(prompt) + len(tokens) > self._max_length + 1:  # The last token is scored but never computed.
+            raise InvalidValueError(f"its {len(tokens)} tokens go past the model's context of {self._max_length}")
+        ids: list[int] = tokens.tolist()
+        return ids
+
+    def _read_media(self, request: Request, is_chat: bool) -> list[Item]:
+        inline, items = inline_media(request.prompt) if is_chat else {}, []
+        for modality in MODALITIES:
+            given = getattr(request, modality.argument)
+            if given and inline.get(modality):
+                argument = modality.argument
+                raise InvalidValueError(
+                    f"{argument} are given both in the messages and as {argument}=: use one of the two"
+                )
+            items += self._library.read(modality, given or inline.get(modality, []), request.salt, is_chat)
+        return items
+
+    def _encode_chat(self, request: Request, items: list[Item]) -> list[int]:
+        messages, options = list(request.prompt), template_options(request)
+        if _mistral.writes_chats(self.tokenizer):
+            return self._size_runs(_mistral.encode_chat(self.tokenizer, messages, options), items)
+        owner = self._processor if getattr(self._processor, "chat_template", None) else self.tokenizer
+        replies = [message.get("content") for message in messages if message["role"] == "assistant"]
+        # The template writes the special tokens itself.
+        return self._encode_text(render(owner, messages, options), items, replies, add_special_tokens=False)
+
+    def _encode_text(self, text: str, items: list[Item], replies: list[Any], add_special_tokens: bool) -> list[int]:
+        """`replies` are the model's own in it. Where no media are given, their markers are text."""
+        processor, replacements = self._library.processor, {}
+        for modality in MODALITIES:
+            own = [item for item in items if item.modality is modality]
+            marker, count = processor.marker(modality), sum(len(item.sources) for item in own)
+            if marker is None and modality is IMAGE and (token := IMAGE.placeholder(self._config)) is not None:
+                marker = self.tokenizer.decode([token]) if 0 <= token < len(self.tokenizer) else None
+            found = text.count(marker) if marker else 0
+            if own:
+                replacements[modality] = [each for item in own for each in item.outline.replacements]
+                if len(replacements[modality]) != count:
+                    raise InvalidValueError(
+                        f"this processor does not tell how it expands {modality.name} placeholders: pass its input_ids"
+                    )
+            elif not marker or found <= sum(reply.count(marker) for reply in replies if isinstance(reply, str)):
+                continue
+            if found != count:
+                raise InvalidValueError(
+                    f"the prompt has {found} {modality.name} placeholders for {count} {modality.argument}"
+                )
+        if replacements:
+            text = processor.expand(text, replacements)
+            add_special_tokens &= getattr(self._processor, "text_kwargs", {}).get("add_special_tokens", True)
+        return self._tokenize(text, add_special_tokens)
+
+    def _size_runs(self, tokens: list[int], items: list[Item]) -> list[int]:
+        runs = find_runs(np.array(tokens), AUDIO.placeholder(self._config))
+        lengths = [length for item in items for tile in item.outline.runs or () for length in tile]
+        if len(runs) != len(lengths):
+            raise InvalidValueError(f"the prompt has {len(runs)} audio placeholders for {len(lengths)} clips")
+        for (start, old), new in reversed(list(zip(runs, lengths))):
+            tokens[start : start + old] = [tokens[start]] * new
+        return tokens
+
+    def _check_vocabulary(self, tokens: NDArray[np.int32]) -> None:
+        # Read each time, since `resize_token_embeddings` changes it.
+        vocab_size = self._config.get_text_config(decoder=True).vocab_size
         if tokens[worst := tokens.argmax()] >= vocab_size:
             raise InvalidValueError(
                 f"token id {tokens[worst]} at position {worst} is outside the model's vocabulary of {vocab_size}"
             )
-        prompt = Prompt(tokens, adapter=adapter, media=[tile.span for tile in tiles], salt=request.salt)
-        return Encoded(prompt, tiles, self._vision.positions(tokens, tiles))
 
-    def _encode_chat(self, request: Request, pictures: list[Picture]) -> list[int]:
-        messages = list(request.prompt)
-        owner = self._processor if getattr(self._processor, "chat_template", None) else self.tokenizer
-        text = render(owner, messages, request.continue_final_message)
-        tokens = self._tokenize(text, add_special_tokens=False)  # The template writes them itself.
-        replies = [message.get("content") for message in messages if message["role"] == "assistant"]
-        generated = (token for reply in replies if isinstance(reply, str) for token in self._tokenize(reply, False))
-        return self._vision.expand(tokens, pictures, generated)
+    def _require_tokenizer(self, what_needs: str) -> None:
+        if self.tokenizer is None:
+            raise InvalidValueError(f"{what_needs} a tokenizer: give Engine one as its processor, or use token ids")
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -98,3 +183,7 @@ class Encoder:
             raise InvalidValueError(f"the prompt has a lone surrogate at character {error.start}") from None
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return ids
+
+
+def _as_tokens(given: Any) -> NDArray[np.int32]:
+    return Prompt(given.cpu() if isinstance(given, torch.Tensor) else given).tokens

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,20 +16,23 @@ from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.hf._encoding import Encoder
 from prefixkv.hf._interrupts import Interrupts
 from prefixkv.hf._job import Caller, Task, blaming
-from prefixkv.hf._loop import Loop
+from prefixkv.hf._loop import Loop, StepLimits
+from prefixkv.hf._media.library import Library
+from prefixkv.hf._progress import showing_progress
 from prefixkv.hf._request import Request
-from prefixkv.hf._result import Delta, Result
+from prefixkv.hf._result import Delta, Result, Score
 from prefixkv.hf._runner import Runner
 from prefixkv.hf._support import context_length, warn_of_ignored_settings
 from prefixkv.hf._turns import Turns
-from prefixkv.hf._vision import Vision
 from prefixkv.hf._watch import Identity, Watch
 from prefixkv.pool import KVPool
 
 if TYPE_CHECKING:
     from prefixkv.tiers import Tiers
 
-_DEFAULT_BLOCKS = 1024
+_DEFAULT_BLOCKS, _DEFAULT_CHECKPOINTS = 1024, 16
+_DEFAULT_RUNNING = 256  # It bounds a step's logits.
+_DEFAULT_STATES = 16  # Each is as large as thousands of tokens of KV.
 
 _logger = logging.getLogger("prefixkv.hf")
 
@@ -43,14 +46,17 @@ class Engine:
 
     Args:
         model: a transformers model, with or without PEFT adapters.
-        processor: its tokenizer or processor. With `None` or a bare image processor, prompts must be token ids.
-        num_blocks, memory_bytes: the size of the pool, as at most one of the two. The default is 1024 blocks.
+        processor: its tokenizer or processor. With `None` or one bare part of a processor, prompts must be token ids.
+        num_blocks, memory_bytes: the size of the pool, as at most one of the two. The default is 1024 blocks, and
+            room for 16 checkpoints if the model has recurrent layers.
         block_size, prefix_cache, partial_hits, eviction: as for `BlockManager`.
         max_step_tokens: the most tokens in one forward pass. Longer prompts are computed in chunks.
         draft_tokens: above 0, the most tokens that prompt-lookup speculative decoding guesses at a time.
         kv_dtype, backend: as for `KVPool`.
         host_blocks: how many evicted blocks to keep in host memory.
         store: a directory, or a Valkey or Redis URL, that keeps blocks for other processes.
+        max_running: the most sequences in a step: by default 256, or 16 with recurrent layers, where each has a state.
+        expand_latent: store latent attention's K and V for each head, and not the latent.
 
     Raises:
         InvalidTypeError, InvalidValueError: for a bad argument, or a model that it cannot run, with the reason.
@@ -73,6 +79,8 @@ class Engine:
         backend: str = "auto",
         host_blocks: int = 0,
         store: str | os.PathLike[str] | None = None,
+        max_running: int | None = None,
+        expand_latent: bool = False,
     ) -> None:
         budget = check_int("max_step_tokens", max_step_tokens, 1)
         max_drafts = min(check_int("draft_tokens", draft_tokens, 0, 256), budget - 1)
@@ -80,16 +88,24 @@ class Engine:
         check_type("prefix_cache", prefix_cache, bool)
         if has_tiers and not prefix_cache:
             raise InvalidValueError("host_blocks and store need the prefix cache: drop prefix_cache=False")
-        self._runner = runner = Runner(model, processor, kv_dtype)
-        self._max_length = context_length(runner.model, runner.shape.windows)
-        self._encoder = Encoder(processor, runner.vision, runner.model.config, self._max_length)
-        self._pool = pool = runner.shape.new_pool(
+        if max_running is not None:
+            max_running = check_int("max_running", max_running, 1)
+        check_type("expand_latent", expand_latent, bool)
+        self._runner = runner = Runner(model, processor, kv_dtype, expand_latent)
+        shape = runner.shape.scaled(runner.scales.k, runner.scales.v)
+        if shape.states and draft_tokens:
+            raise InvalidValueError("a recurrent state cannot go back over a rejected draft: drop draft_tokens")
+        max_running = max_running or (_DEFAULT_STATES if shape.states else _DEFAULT_RUNNING)
+        self._max_length = context_length(runner.model, shape.has_windows)
+        self._encoder = Encoder(processor, runner.library, runner.model.config, self._max_length)
+        has_size = num_blocks is not None or memory_bytes is not None
+        self._pool = pool = shape.new_pool(
             block_size=block_size,
-            num_blocks=_DEFAULT_BLOCKS if num_blocks is None and memory_bytes is None else num_blocks,
+            num_blocks=num_blocks if has_size else _DEFAULT_BLOCKS,
+            checkpoints=0 if has_size else _DEFAULT_CHECKPOINTS,
             memory_bytes=memory_bytes,
+            max_running=max_running,
             kv_dtype=kv_dtype,
-            k_scale=runner.scales.k,
-            v_scale=runner.scales.v,
             device=runner.model.device,
             backend=backend,
         )
@@ -99,19 +115,21 @@ class Engine:
             pool.num_blocks,
             block_size,
             model=self._watch.identity.shared,
-            windows=pool.windows,
+            groups=pool.groups,
+            recurrent=pool.recurrent,
+            max_running=max_running if pool.recurrent else None,
             eviction=eviction,
             partial_hits=partial_hits,
             prefix_cache=prefix_cache,
         )
-        self._manager.vision = runner.vision
+        self._manager.library = runner.library
         pool.warmup()
         self._tiers: Tiers | None = None
         if has_tiers:
             from prefixkv import tiers
 
             self._tiers = tiers.Tiers(self._manager, pool, host_blocks=host_blocks, store=store)
-        self._loop = Loop(self._manager, pool, self._tiers, runner, budget, max_drafts)
+        self._loop = Loop(self._manager, pool, self._tiers, runner, StepLimits(budget, max_running, max_drafts))
         self._caches, self._has_store, self._closed = prefix_cache, store is not None, False
         self._turns = Turns()
         self._submitter, self._next_id = Caller(wants_deltas=True), 0
@@ -180,28 +198,31 @@ class Engine:
             if id in self._submitter.unfinished:
                 self._loop.cancel([self._submitter.unfinished[id]])
 
-    def generate(self, requests: Iterable[Request]) -> list[Result]:
+    def generate(self, requests: Iterable[Request], *, progress: bool | None = None) -> list[Result]:
         """Put the requests in the queue, run it until they have ended, and return their results in the same order.
 
         All are checked before any runs, and an error names the first bad one. After any exception, Ctrl-C
-        included, they hold no blocks and the engine can be used again.
+        included, they hold no blocks and the engine can be used again. `progress` turns a bar on stderr on or off; by
+        default a terminal gets one once a batch has taken two seconds.
 
         Raises:
-            InvalidTypeError, InvalidValueError: for a bad prompt, image or adapter name.
+            InvalidTypeError, InvalidValueError: for a bad prompt, adapter name or piece of media.
             CapacityError: for a prompt that does not fit in the pool.
             StateError: if the engine is closed, or the model has been moved, converted or merged with an adapter.
         """
-        requests, caller = _listed(requests), Caller(wants_deltas=False)
-        try:
-            with self._turn() as interrupts:
-                self._loop.add(tasks := self._check(caller, requests, interrupts))
-                _, is_over = self._advance(caller, interrupts)
-            while not is_over:
-                with self._turn() as interrupts:
-                    _, is_over = self._advance(caller, interrupts)
-        finally:
-            self._leave(caller)
-        return [task.result() for task in tasks]
+        return [task.result() for task in self._run(_listed(requests), None, progress)]
+
+    def score(self, prompt: Any, continuations: Iterable[Any], *, progress: bool | None = None) -> list[Score]:
+        """How likely the model finds each continuation of the prompt, which is computed once. Otherwise as `generate`.
+
+        Args:
+            prompt: as for a `Request`, or a `Request`, for its media, adapter, salt, chat options and `logprobs`.
+            continuations: each is text or token ids. A text brings its own leading space.
+        """
+        if isinstance(continuations, str) or not isinstance(continuations, Iterable):
+            raise InvalidTypeError(f"continuations must be a list of texts or of ids, not {describe(continuations)}")
+        request, listed = prompt if isinstance(prompt, Request) else Request(prompt), list(continuations)
+        return [score for task in self._run([request] if listed else [], listed, progress) for score in task.scores()]
 
     def stream(self, requests: Iterable[Request]) -> Generator[Delta, None, None]:
         """As `generate`, but yield each sample's tokens as they come. They are checked at once, and queued when read.
@@ -233,7 +254,7 @@ class Engine:
                 self._closed = True
                 self._loop.cancel_all()
                 self._submitter = Caller(wants_deltas=True)
-                self._runner.vision.forget()
+                self._runner.library.forget()
                 if self._tiers is not None:
                     self._tiers.close()
 
@@ -264,7 +285,7 @@ class Engine:
 
     def _adopt(self, identity: Identity) -> None:
         old = self._identity
-        self._runner.vision.clear()
+        self._runner.library.clear()
         if identity != old:
             if self._caches:
                 self._switch_cache(identity)
@@ -282,20 +303,48 @@ class Engine:
         if identity.local is not None:
             manager._rename(identity.local)
 
-    def _check(self, caller: Caller, requests: list[Request], interrupts: Interrupts, first: int = 0) -> list[Task]:
+    def _run(self, requests: list[Request], continuations: list[Any] | None, progress: bool | None) -> list[Task]:
+        if progress is not None:
+            check_type("progress", progress, bool)
+        caller = Caller(wants_deltas=False)
+        try:
+            with ExitStack() as stack:
+                with self._turn() as interrupts:
+                    tasks = self._check(caller, requests, interrupts, continuations=continuations, stacklevel=4)
+                    caller.on_step = stack.enter_context(showing_progress(tasks, progress))
+                    self._loop.add(tasks)
+                    _, is_over = self._advance(caller, interrupts)
+                while not is_over:
+                    with self._turn() as interrupts:
+                        _, is_over = self._advance(caller, interrupts)
+        finally:
+            self._leave(caller)
+        return tasks
+
+    def _check(
+        self,
+        caller: Caller,
+        requests: list[Request],
+        interrupts: Interrupts,
+        first: int = 0,
+        continuations: list[Any] | None = None,
+        stacklevel: int = 3,
+    ) -> list[Task]:
         runner, encoder = self._runner, self._encoder
         if not self._caches:
-            runner.vision.forget()
-        if requests:
-            warn_of_ignored_settings(runner.model, stacklevel=3)
+            runner.library.forget()
+        if requests and continuations is None:
+            warn_of_ignored_settings(runner.model, stacklevel)
         tasks = []
         for index, request in enumerate(requests, first):
             with blaming(index):
                 adapter = None if request.adapter is None else runner.adapters.current(request.adapter, runner.survey)
                 with interrupts.allowed():
                     encoded = encoder.encode(request, adapter)
+                    given = continuations and encoder.encode_continuations(encoded.prompt, continuations)
                 self._manager.open(encoded.prompt).close()  # Raises if it can never fit.
-                tasks.append(Task(caller, index, request, encoded, runner.model, encoder.tokenizer, self._max_length))
+                model, tokenizer = runner.model, encoder.tokenizer
+                tasks.append(Task(caller, index, request, encoded, model, tokenizer, self._max_length, given))
         return tasks
 
     def _advance(self, caller: Caller, interrupts: Interrupts) -> tuple[list[Delta], bool]:
@@ -305,6 +354,7 @@ class Engine:
             self._catch_up(interrupts)
             while caller.unfinished and not caller.has_news:
                 self._step(interrupts)
+                caller.on_step()
                 if self._turns.is_wanted:
                     break
         return caller.take(), not caller.unfinished
@@ -333,22 +383,22 @@ class Engine:
 
 
 class _Manager(BlockManager):
-    """Makes `invalidate` and `clear` cover the pixels and embeddings that are remembered of images."""
+    """Makes `invalidate` and `clear` cover what is remembered of media."""
 
-    vision: Vision
+    library: Library
 
     def invalidate(
         self, *, adapter: str | int | None = None, salt: str | bytes | None = None, media: bytes | str | None = None
     ) -> None:
         super().invalidate(adapter=adapter, salt=salt, media=media)
-        self.vision.forget()
+        self.library.forget()
 
     def clear(self, *, model: str | None = None) -> None:
         super().clear(model=model)
-        self.vision.forget()
+        self.library.forget()
 
     def _rename(self, model: str) -> None:
-        """The engine's own `clear`. Nobody has asked it to forget the pictures of queued requests."""
+        """The engine's own `clear`. Nobody has asked it to forget the media of queued requests."""
         super().clear(model=model)
 
 

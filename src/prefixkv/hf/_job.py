@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from prefixkv import Sequence
+from prefixkv import BlockManager, Sequence
 from prefixkv.errors import PrefixKVError
 from prefixkv.hf._encoding import Encoded
 from prefixkv.hf._request import Request
-from prefixkv.hf._result import Delta, FinishReason, Result, Sample
+from prefixkv.hf._result import Delta, FinishReason, Logprob, Result, Sample, Score
 from prefixkv.hf._sampling import Sampler
 from prefixkv.hf._support import end_tokens
 from prefixkv.hf._text import Text
@@ -28,6 +27,7 @@ class Caller:
 
     def __init__(self, *, wants_deltas: bool, can_pause: bool = False) -> None:
         self.unfinished: dict[int, Task] = {}  # By index.
+        self.on_step: Callable[[], None] = lambda: None  # After each step that it runs itself.
         self._wants_deltas, self._can_pause = wants_deltas, can_pause
         self._deltas: list[Delta] = []
         self._errors: deque[tuple[int, Exception]] = deque()
@@ -73,7 +73,7 @@ class Caller:
 
 
 class Task:
-    """A checked request, with the model's defaults filled in."""
+    """A checked request, with the model's defaults filled in. With `continuations`, it scores those instead."""
 
     def __init__(
         self,
@@ -84,35 +84,57 @@ class Task:
         model: Any,
         tokenizer: Any,
         max_length: int,
+        continuations: list[list[int]] | None = None,
     ) -> None:
         self.caller, self.index, self.request, self.encoded = caller, index, request, encoded
         self.queued: dict[Job, None] = {}  # Those of its jobs that have a sequence.
-        self.num_cached = 0
+        self.num_cached, self.samples = 0, continuations is None
+        self.prompt_logprobs: list[Logprob | None] | None = None  # So far.
+        if self.samples and request.prompt_logprobs is not None:
+            self.prompt_logprobs = [None]
         self.stop_tokens = {*request.stop_token_ids, *(() if request.ignore_eos else end_tokens(model, tokenizer))}
         # The last token is sampled but never computed, so it needs no position.
         self.max_new_tokens = min(request.max_new_tokens, max_length + 1 - len(encoded.prompt))
         penalty = request.repetition_penalty or model.generation_config.repetition_penalty or 1.0
         seed = request.seed
         if seed is None:
-            seed = int(torch.randint(2**62, (), device="cpu")) if request.temperature else 0
+            seed = int(torch.randint(2**62, (), device="cpu")) if request.temperature and self.samples else 0
         self.jobs = [
             Job(self, sample, Sampler(request, encoded.prompt, penalty, seed, sample), Text(tokenizer, request.stop))
-            for sample in range(request.n)
+            for sample in range(request.n if continuations is None else len(continuations))
         ]
+        for job, tokens in zip(self.jobs, continuations or ()):
+            job.given = tokens
+
+    def open(self, manager: BlockManager) -> Sequence:
+        """The first job's sequence. No hit may skip a position whose logits are needed."""
+        prompt, scores = self.encoded.prompt, self.prompt_logprobs is not None or not self.samples
+        # A fork that finds no working state free starts again from a checkpoint.
+        resume_at = [len(prompt) - 1] if len(self.jobs) > 1 and manager.recurrent else []
+        return manager.open(prompt, max_cached=self.jobs[0].first_needed if scores else None, resume_at=resume_at)
 
     def result(self) -> Result:
-        samples = [job.sample() for job in self.jobs]
-        return Result(samples=samples, num_cached=self.num_cached, prompt_token_ids=self.encoded.prompt.tokens.tolist())
+        return Result(
+            samples=[job.sample() for job in self.jobs],
+            num_cached=self.num_cached,
+            prompt_token_ids=self.encoded.prompt.tokens.tolist(),
+            prompt_logprobs=self.prompt_logprobs,
+        )
+
+    def scores(self) -> list[Score]:
+        return [Score(logprobs=job.logprobs, num_cached=self.num_cached) for job in self.jobs]
 
 
 class Job:
-    """One sample. The first of a task opens a sequence, and the others fork it once the prompt is computed."""
+    """One sample or continuation. The first of a task opens a sequence, which the others fork after the prompt."""
 
     sequence: Sequence
 
     def __init__(self, task: Task, index: int, sampler: Sampler, text: Text) -> None:
         self.task, self.index, self.sampler = task, index, sampler
+        self.given: list[int] = []  # The tokens that it scores, in place of choosing any.
         self.tokens: list[int] = []
+        self.logprobs: list[Logprob] = []
         self.drafts: list[int] = []  # The end of the sequence, not yet verified.
         self.may_draft = True
         self.num_restarts = 0  # How often the model has changed under it since its last token.
@@ -125,14 +147,32 @@ class Job:
         """The prompt and the accepted tokens."""
         return len(self.task.encoded.prompt) + len(self.tokens)
 
-    def accept(self, logits: Tensor, likeliest: list[int], row: int) -> None:
-        """Take a token from `row`, and one from each further row while the drafts were what the model chose."""
-        for place, draft in enumerate([*self.drafts, None], row):
-            token = likeliest[place] if self.sampler.is_argmax else self.sampler.choose(logits[place])
-            self._add(token)
-            if token != draft or self.finish_reason:
-                break
-        self.drafts, self.num_restarts = [], 0
+    @property
+    def first_needed(self) -> int:
+        """The first position whose logits it has yet to use."""
+        scored = self.task.prompt_logprobs
+        return self.length - 1 if scored is None or self.tokens else len(scored) - 1
+
+    def add(self, token: int, logprob: Logprob | None) -> bool:
+        """Take the next token. Returns whether that was its first draft, so that the next row of logits is valid."""
+        task = self.task
+        self.tokens.append(token)
+        self.sampler.note(token)
+        self.num_restarts = 0
+        if logprob is not None:
+            self.logprobs.append(logprob)
+        if self.given:
+            self.finish_reason = "length" if len(self.tokens) == len(self.given) else None
+            return False
+        if task.request.stop:
+            self._text.update(self.tokens, final=False)
+        if token in task.stop_tokens or self._text.stopped:
+            self.finish("stop")
+        elif len(self.tokens) == task.max_new_tokens:
+            self.finish("length" if task.max_new_tokens == task.request.max_new_tokens else "context")
+        was_drafted = self.drafts[:1] == [token] and not self.finish_reason
+        self.drafts = self.drafts[1:] if was_drafted else []
+        return was_drafted
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
@@ -151,21 +191,14 @@ class Job:
             finish_reason=self.finish_reason,
             num_cached=task.num_cached,
             num_prompt_tokens=len(task.encoded.prompt),
+            logprobs=None if task.request.logprobs is None else self.logprobs[start:],
+            prompt_logprobs=None if start or self.index else task.prompt_logprobs,
         )
 
     def sample(self) -> Sample:
         assert self.finish_reason is not None
-        return Sample(token_ids=self.tokens, text=self._text.value, finish_reason=self.finish_reason)
-
-    def _add(self, token: int) -> None:
-        task = self.task
-        self.tokens.append(token)
-        if task.request.stop:
-            self._text.update(self.tokens, final=False)
-        if token in task.stop_tokens or self._text.stopped:
-            self.finish("stop")
-        elif len(self.tokens) == task.max_new_tokens:
-            self.finish("length" if task.max_new_tokens == task.request.max_new_tokens else "context")
+        logprobs = None if self.task.request.logprobs is None else self.logprobs
+        return Sample(token_ids=self.tokens, text=self._text.value, finish_reason=self.finish_reason, logprobs=logprobs)
 
 
 @contextmanager

@@ -5,21 +5,23 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
 from prefixkv import Adapter, BlockManager, CapacityError, Sequence, StateError, Step
+from prefixkv.hf._decoding import decode
 from prefixkv.hf._interrupts import Interrupts
 from prefixkv.hf._job import Caller, Job, Task
-from prefixkv.hf._runner import BadInputError, Runner
+from prefixkv.hf._media.rows import BadInputError
+from prefixkv.hf._runner import Runner
 from prefixkv.hf._speculation import propose
 from prefixkv.pool import KVPool
 
 if TYPE_CHECKING:
     from prefixkv.tiers import Tiers
 
-_MAX_SEQUENCES = 256  # In one step. It bounds the logits.
 _MAX_RESTARTS = 8  # Without a token between them. Such a request would never end.
 _KEEPS_CHANGING = (
     "the model changes before its KV is computed, time after time: keep the same weights and hooks for several steps, "
@@ -27,21 +29,27 @@ _KEEPS_CHANGING = (
 )
 
 
+class StepLimits(NamedTuple):
+    tokens: int
+    sequences: int
+    drafts: int  # Of one sequence.
+
+
 class Loop:
     """The engine holds interrupts back around every method."""
 
     def __init__(
-        self, manager: BlockManager, pool: KVPool, tiers: Tiers | None, runner: Runner, budget: int, max_drafts: int
+        self, manager: BlockManager, pool: KVPool, tiers: Tiers | None, runner: Runner, limits: StepLimits
     ) -> None:
         self._manager, self._pool, self._tiers, self._runner = manager, pool, tiers, runner
-        self._budget, self._max_drafts = budget, max_drafts
+        self._budget, self._max_running, self._max_drafts = limits
         self._queue: dict[Sequence, Job] = {}  # Running or waiting, in order of arrival.
         self._callers: dict[Caller, None] = {}  # Those with unfinished tasks.
         self._adapters: Counter[Adapter | None] = Counter()  # Of the unfinished tasks.
 
     def add(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
-            self._enqueue(task.jobs[0], self._manager.open(task.encoded.prompt))
+            self._enqueue(task.jobs[0], task.open(self._manager))
             task.caller.unfinished[task.index] = task
             self._callers[task.caller] = None
             self._adapters[task.encoded.prompt.adapter] += 1
@@ -100,7 +108,7 @@ class Loop:
         if any(caller.is_paused for caller in self._callers):
             sequences.sort(key=lambda sequence: self._queue[sequence].task.caller.is_paused)
             num_active = sum(not job.task.caller.is_paused for job in self._queue.values())
-        num_active = min(num_active, _MAX_SEQUENCES)
+        num_active = min(num_active, self._max_running)
         counts = [self._budget] * num_active + [0] * (len(sequences) - num_active)
         return self._manager.plan(sequences, max_tokens=self._budget, counts=counts, preempt=True)
 
@@ -108,18 +116,21 @@ class Loop:
         jobs = [self._queue[sequence] for sequence in step.sequences]
         try:
             with step:
-                outputs = self._forward(step, jobs, interrupts)
+                rows, logits = self._forward(step, jobs, interrupts)
                 # Inside the step, so that rejected drafts are never published.
-                for job in jobs:
-                    if job in outputs and job in job.task.queued:
-                        self._sample(job, *outputs[job])
+                before = {job: (len(job.tokens), bool(job.drafts)) for job in jobs}
+                for task, error in decode(rows, logits).items():
+                    self._fail(task, error)
+                for job, (num_tokens, had_drafts) in before.items():
+                    if len(job.tokens) > num_tokens and job in job.task.queued:
+                        self._go_on(job, not num_tokens, had_drafts)
         except BadInputError as error:
             self._fail(next(job.task for job in jobs if job.task.encoded is error.encoded), error.cause)
         for caller in self._callers:
             caller.count_step()
 
-    def _forward(self, step: Step, jobs: list[Job], interrupts: Interrupts) -> dict[Job, tuple[Tensor, list[int], int]]:
-        """For each ready job: some logits, their likeliest tokens, and its first row in them.
+    def _forward(self, step: Step, jobs: list[Job], interrupts: Interrupts) -> tuple[dict[Job, range], Tensor]:
+        """Each job's rows of the logits, if it needs any, and the logits.
 
         PEFT applies one adapter to a forward pass, so a step takes a pass for each of its adapters.
         """
@@ -127,26 +138,26 @@ class Loop:
         for place, job in enumerate(jobs):
             places.setdefault(job.task.encoded.prompt.adapter, []).append(place)
         layouts = [step.layout] if len(places) == 1 else step.layout.split(places.values())
-        outputs, ready = {}, set(step.ready)
+        rows, logits, total = {}, [], 0
         for layout, part in zip(layouts, ([jobs[place] for place in each] for each in places.values())):
-            rows: list[int] = []
-            first_rows = {}
-            for job, last in zip((job for job in part if job.sequence in ready), layout.logit_rows.tolist()):
-                first_rows[job] = len(rows)
-                rows += range(last - len(job.drafts), last + 1)
-            logits = self._runner.forward(self._pool, layout, [job.task.encoded for job in part], rows, interrupts)
-            likeliest = logits.argmax(-1).tolist()
-            outputs.update({job: (logits, likeliest, row) for job, row in first_rows.items()})
-        return outputs
+            kept: list[int] = []
+            for job, next_row, end in zip(part, layout.query_start[1:].tolist(), layout.seq_lens.tolist()):
+                if (count := end - job.first_needed) > 0:
+                    rows[job], total = range(total, total + count), total + count
+                    kept += range(next_row - count, next_row)
+            logits.append(
+                self._runner.forward(self._pool, layout, [job.task.encoded for job in part], kept, interrupts)
+            )
+        return rows, logits[0] if len(logits) == 1 else torch.cat(logits)
 
-    def _sample(self, job: Job, logits: Tensor, likeliest: list[int], row: int) -> None:
-        task, had_drafts, is_first = job.task, bool(job.drafts), not job.tokens
+    def _go_on(self, job: Job, is_first: bool, had_drafts: bool) -> None:
+        """Report the job's new tokens, and bring its sequence in line with them."""
+        task = job.task
         samples = task.jobs if is_first else [job]
         if is_first:
             task.num_cached = job.sequence.num_cached
         try:
             for sample in samples:
-                sample.accept(logits, likeliest, row)
                 task.caller.report(sample)
         except Exception as error:  # Whatever it is, the other requests must not pay for it.
             self._fail(task, error)
@@ -170,6 +181,10 @@ class Loop:
         if job.finish_reason:
             self._finish(job)
             return
+        if job.given:
+            if len(job.sequence) < job.length:  # All at once, but for the last, which predicts nothing.
+                job.sequence.append(job.given[:-1])
+            return
         job.sequence.append(job.tokens[-1])
         if self._max_drafts and job.may_draft:
             limit = min(self._max_drafts, job.task.max_new_tokens - len(job.tokens) - 1)
@@ -181,6 +196,9 @@ class Loop:
         if job.drafts:  # It may still fit without them.
             job.sequence.truncate(job.length)
             job.drafts, job.may_draft = [], False
+            return
+        if job.given:
+            self._fail(job.task, CapacityError(f"continuation {job.index} does not fit in the pool: raise num_blocks"))
             return
         for sample in [job] if job.tokens else job.task.jobs:
             sample.finish("capacity")

@@ -1,158 +1,129 @@
-"""Finds the shape of a model's KV by running it, and tests that a packed batch will give the right answer.
+"""Finds what a model's layers keep by running it, and tests that a packed batch will give the right answer.
 
-Configs name these things in many ways, and miss some. What the layers pass to their attention function is the truth.
+Configs name these things in many ways, and miss some. What the layers pass to their attention function and to their
+cache is the truth.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
 
-from prefixkv.errors import PrefixKVError
-from prefixkv.hf._attention import PAGED, dispatch, routed
-from prefixkv.hf._support import refuse
-from prefixkv.pool import KVPool
+from prefixkv import Layout
+from prefixkv.errors import InvalidValueError, PrefixKVError
+from prefixkv.hf._attention import PAGED, text_configs
+from prefixkv.hf._cache_users import RowOffsets, find_cache_users
+from prefixkv.hf._latent import can_absorb, unexpanded, watching_latents
+from prefixkv.hf._masks import read_mask
+from prefixkv.hf._recurrent import Mixers
+from prefixkv.hf._shape import AttentionSpec, Shape
+from prefixkv.hf._support import check_cache_users, refuse, shares_kv
+from prefixkv.hf._survey import wrapping
+from prefixkv.hf._tracing import WITH_MASKS, AttentionCall, recorded, run_row, sample_tokens
+from prefixkv.pool import KV, KVPool, Latent, SharedKV
 
-_PROBE = "prefixkv_probe"
 _TOKENS = 6
-_HANDLED = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"}
-_WITHOUT_EFFECT = {"dropout", "position_ids", "use_cache", "return_dict", "deterministic", "logits_to_keep"}
 
 
-@dataclass(frozen=True)
-class Shape:
-    """What `KVPool` needs to know."""
+class Probe:
+    """A model's layers, as found. The caller has put it in eval mode.
 
-    query_heads: int
-    kv_heads: int
-    head_dim: int
-    v_head_dim: int
-    dtype: torch.dtype
-    windows: tuple[int | None, ...]
+    Raises `InvalidValueError` with the reason if the model cannot be run.
 
-    def new_pool(self, **options: Any) -> KVPool:
-        return KVPool(
-            num_layers=len(self.windows),
-            num_query_heads=self.query_heads,
-            num_kv_heads=self.kv_heads,
-            head_dim=self.head_dim,
-            v_head_dim=self.v_head_dim,
-            layer_windows=self.windows,
-            dtype=self.dtype,
-            **options,
-        )
+    Attributes:
+        configs: those from which its layers read their attention function.
+        shape: what they keep.
+    """
 
+    def __init__(self, model: Any, expand_latent: bool) -> None:
+        self._model, self.configs = model, text_configs(model)
+        users = find_cache_users(model, self.configs)
+        check_cache_users(model, has_states=bool(users.states), has_counters=bool(users.counters))
+        with self._refusing():
+            self._mixers, self._counters = Mixers(users), users.counters
+        tokens = sample_tokens(model, _TOKENS)
+        with watching_latents(model) as latents:
+            calls, logits = self.trace(tokens)
+        if not calls and not users.states:
+            refuse(model, "none of its layers calls transformers' AttentionInterface")
+        if any(call.k.shape[2] != _TOKENS for call in calls):
+            refuse(model, "it attends to keys that do not come from the prompt's tokens")
+        if len({call.v.dtype for call in calls}) > 1:
+            refuse(model, "its layers' values differ in dtype")
+        last_calls = {} if expand_latent else {call.module: call for call in calls if call.module in latents}
+        self._latents = {
+            module: latents[module]
+            for module, call in last_calls.items()
+            if can_absorb(module, *latents[module], call.k, call.v)
+        }
+        self.shape = Shape(self._read_specs(calls), self._mixers.specs, calls[0].v.dtype if calls else model.dtype)
+        self._check_tokens_stay_apart(tokens, calls, logits)
 
-@dataclass(frozen=True)
-class _Mask:
-    """Stands in for a layer's mask: its rule, and the window that it claims."""
+    @contextmanager
+    def running(self, pool: KVPool, layout: Layout, positions: Tensor) -> Iterator[None]:
+        """Connect all but attention itself to a step."""
+        first = len(self.shape.attention)
+        states = [pool.states(first + layer) for layer in range(len(self.shape.states))]
+        with self._mixers.running(layout, states), unexpanded(self._latents), self._counting(positions):
+            yield
 
-    allows: Any
-    window: int | None
+    def trace(
+        self, tokens: Tensor, positions: Tensor | None = None, name: str = WITH_MASKS, **arguments: Any
+    ) -> tuple[list[AttentionCall], Tensor]:
+        """The attention calls and logits of a forward pass in which neither attention nor a state mixes tokens."""
+        positions = torch.arange(len(tokens), device=tokens.device) if positions is None else positions
+        with self._refusing(), recorded(self.configs, name) as calls, self._mixers.apart(), self._counting(positions):
+            return calls, run_row(self._model, tokens, positions, **arguments)
 
+    def sample_activations(self) -> list[Tensor]:
+        """Each layer's queries and keys on a few tokens, and the last logits."""
+        with self._refusing(), recorded(self.configs, PAGED) as calls:
+            logits = run_row(self._model, sample_tokens(self._model, _TOKENS))
+        return [each.to("cpu", copy=True) for each in (*(x for call in calls for x in (call.q, call.k)), logits[0, -1])]
 
-@dataclass(frozen=True)
-class _Call:
-    module: Any
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Any
-    options: dict[str, Any]
+    def _counting(self, positions: Tensor) -> AbstractContextManager[None]:
+        return wrapping(self._counters, RowOffsets(positions).forward) if self._counters else nullcontext()
 
+    def _read_specs(self, calls: list[AttentionCall]) -> tuple[AttentionSpec, ...]:
+        masks, specs = [read_mask(self._model, call) for call in calls], list[AttentionSpec]()
+        for layer, (call, mask) in enumerate(zip(calls, masks)):
+            # A layer that shares KV is handed the very tensors of an earlier one.
+            source = next(i for i, c in enumerate(calls) if c.k is call.k and c.v is call.v and masks[i] == mask)
+            (_, heads, _, _), (_, kv_heads, _, head_dim) = call.q.shape, call.k.shape
+            try:
+                if call.module in self._latents:
+                    rank, rope_dim = (part.shape[3] for part in self._latents[call.module])
+                    specs.append(Latent(rank + rope_dim, rank, num_query_heads=heads, **mask))
+                elif source < layer and heads == calls[source].q.shape[1] and shares_kv(self._model):
+                    specs.append(SharedKV(source))
+                else:
+                    specs.append(KV(kv_heads, head_dim, call.v.shape[3], num_query_heads=heads, **mask))
+            except InvalidValueError as error:
+                refuse(self._model, f"in attention layer {layer}, {error}")
+        return tuple(specs)
 
-def _describe_mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> _Mask:
-    return _Mask(mask_function, local_size)
+    def _check_tokens_stay_apart(self, tokens: Tensor, calls: list[AttentionCall], logits: Tensor) -> None:
+        """If nothing else mixes them, and positions come from `position_ids` alone, then reversing the input of a
+        trace only reverses its output. Equal shapes keep rounding out of the comparison."""
+        model, positions = self._model, torch.arange(len(tokens), device=tokens.device)
+        calls_back, logits_back = self.trace(tokens.flip(0), positions.flip(0), PAGED)
+        pairs = [(logits, logits_back), *(pair for a, b in zip(calls, calls_back) for pair in ((a.q, b.q), (a.k, b.k)))]
+        tolerance = 1e-3 if model.dtype == torch.float32 else 5e-2
+        if any((a.float() - b.flip(-2).float()).norm() > tolerance * a.float().norm() for a, b in pairs):
+            refuse(
+                model, "it ignores position_ids, or mixes tokens outside attention, so requests cannot share a batch"
+            )
 
-
-AttentionInterface.register(_PROBE, dispatch)
-AttentionMaskInterface.register(_PROBE, _describe_mask)
-
-
-def probe(model: Any, configs: list[Any]) -> Shape:
-    """Raises `InvalidValueError` with the reason if the model cannot be run. The caller has put it in eval mode."""
-    tokens, positions = sample_tokens(model, _TOKENS), torch.arange(_TOKENS, device=model.device)
-    calls, logits = _trace(model, configs, _PROBE, tokens, positions)
-    if not calls:
-        refuse(model, "none of its layers calls transformers' AttentionInterface")
-    windows = tuple(_window(model, call) for call in calls)
-    sizes = {(c.q.shape[1], c.k.shape[1], c.k.shape[3], c.v.shape[3], c.v.dtype) for c in calls}
-    if len(sizes) > 1:
-        refuse(model, "its layers differ in the number or size of their heads")
-    if any(call.k.shape[2] != _TOKENS for call in calls):
-        refuse(model, "it attends to keys that do not come from the prompt's tokens")
-
-    # The traced attention keeps tokens apart. So if nothing else mixes them, and positions come from `position_ids`
-    # alone, then reversing the input only reverses the output. Equal shapes keep rounding out of the comparison.
-    calls_back, logits_back = _trace(model, configs, PAGED, tokens.flip(0), positions.flip(0))
-    pairs = [(logits, logits_back), *(pair for a, b in zip(calls, calls_back) for pair in ((a.q, b.q), (a.k, b.k)))]
-    tolerance = 1e-3 if model.dtype == torch.float32 else 5e-2
-    if any((a.float() - b.flip(-2).float()).norm() > tolerance * a.float().norm() for a, b in pairs):
-        refuse(model, "it ignores position_ids, or mixes tokens outside attention, so requests cannot share a batch")
-    return Shape(*sizes.pop(), windows)
-
-
-def sample_activations(model: Any, configs: list[Any]) -> list[Tensor]:
-    """Each layer's queries and keys on a few tokens, and the last logits."""
-    tokens, positions = sample_tokens(model, _TOKENS), torch.arange(_TOKENS, device=model.device)
-    calls, logits = _trace(model, configs, PAGED, tokens, positions)
-    return [each.to("cpu", copy=True) for each in (*(x for call in calls for x in (call.q, call.k)), logits[0, -1])]
-
-
-def sample_tokens(model: Any, count: int) -> Tensor:
-    """From the middle of the vocabulary, away from the special tokens at its ends."""
-    vocab_size: int = model.config.get_text_config(decoder=True).vocab_size
-    return (torch.arange(count, device=model.device) + vocab_size // 2) % vocab_size
-
-
-@contextmanager
-def recorded(configs: list[Any], name: str = _PROBE) -> Iterator[list[_Call]]:
-    """Lists the model's attention calls, and answers each without mixing tokens."""
-    calls: list[_Call] = []
-
-    def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
-        calls.append(_Call(module, q, k, v, mask, options))
-        return v[:, :, : q.shape[2]].repeat_interleave(q.shape[1] // v.shape[1], 1).transpose(1, 2).contiguous()
-
-    with routed(configs, attend, name):
-        yield calls
-
-
-def _trace(model: Any, configs: list[Any], name: str, tokens: Tensor, positions: Tensor) -> tuple[list[_Call], Tensor]:
-    try:
-        with recorded(configs, name) as calls:
-            output = model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, return_dict=True)
-        return calls, output.logits
-    except (PrefixKVError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        refuse(model, f"its forward pass fails without its own attention and masks ({type(error).__name__}: {error})")
-
-
-def _window(model: Any, call: _Call) -> int | None:
-    """The layer's window, once it is certain that the window is all that its mask and options say."""
-    for option, value in call.options.items():
-        if value is None or value is False or option in _HANDLED or option in _WITHOUT_EFFECT:
-            continue
-        if not option.startswith("output_"):
-            refuse(model, f"its attention takes {option}, which paged attention does not apply")
-    if not isinstance(call.mask, _Mask):
-        refuse(model, "it builds an attention mask of its own")
-    window = call.mask.window
-    query = (window or 0) + _TOKENS
-    keys = torch.arange(query + 2, device=model.device)
-    expected = (keys <= query) & (keys > query - (window or query + 1))
-    try:
-        zero = keys.new_zeros(())
-        is_causal = bool((call.mask.allows(zero, zero, zero + query, keys) == expected).all())
-    except (IndexError, RuntimeError):  # The rule looks the tokens up in a table made for this input.
-        is_causal = False
-    if not is_causal:
-        refuse(model, "its attention mask is neither causal nor a causal sliding window")
-    return window
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except (PrefixKVError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            refuse(self._model, f"its forward pass fails without its own attention and masks ({cause})")

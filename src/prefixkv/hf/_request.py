@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -11,13 +11,15 @@ from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 _MAX_FACTOR = 1e30  # Logits are divided by these in fp32.
 _MAX_SAMPLES = 4096
+_LISTS = ("images", "videos", "audio", "tools", "logits_processors")
+_NOT_FOR_TEMPLATES = ("tools", "continue_final_message", "tokenize", "return_dict", "return_tensors", "conversation")
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
     """One prompt and its options. Decoding is greedy unless `temperature` is above 0.
 
-    A bad option raises `InvalidTypeError` or `InvalidValueError` here. The prompt, images and adapter are checked
+    A bad option raises `InvalidTypeError` or `InvalidValueError` here. The prompt, media and adapter are checked
     against the model when the request is given to an `Engine`.
     """
 
@@ -55,6 +57,21 @@ class Request:
     continue_final_message: bool | None = None
     """For a chat that ends with an assistant message: go on from it, or close it and start another. `None` does the
     second, with a `RuntimeWarning`."""
+    videos: Sequence[Any] = ()
+    """File paths, lists or 4-D arrays of frames, or `(frames, frames a second)`, in the order of their placeholders."""
+    audio: Sequence[Any] = ()
+    """File paths, 1-D float arrays at the processor's sampling rate, or `(array, sampling rate)`, in order."""
+    tools: Sequence[Any] = ()
+    """JSON schemas or documented functions, for the chat template to show."""
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """More arguments of `apply_chat_template`, such as `enable_thinking`, `documents` or `chat_template`."""
+    logprobs: int | None = None
+    """Give each new token's log-probability, with those of this many of the likeliest tokens, which may be 0."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's tokens. They need all of the prompt's logits, so nothing is reused."""
+    logits_processors: Sequence[Callable[[Any, Any], Any]] = ()
+    """Called as in `model.generate`, with `[1, length]` token ids and `[1, vocabulary]` scores, once for each token of
+    each sample. They come after the repetition penalty and before the temperature."""
 
     def __post_init__(self) -> None:
         if self.adapter is not None:
@@ -65,7 +82,8 @@ class Request:
         if self.continue_final_message is not None:
             check_type("continue_final_message", self.continue_final_message, bool)
         checked: dict[str, Any] = {
-            "images": _listed("images", self.images),
+            **{name: _listed(name, getattr(self, name)) for name in _LISTS},
+            "chat_template_kwargs": _checked_template_options(self.chat_template_kwargs),
             "max_new_tokens": check_int("max_new_tokens", self.max_new_tokens, 1, 2**63),
             "temperature": check_number("temperature", self.temperature, zero=True, high=_MAX_FACTOR),
             "top_k": check_int("top_k", self.top_k, 0),
@@ -82,6 +100,12 @@ class Request:
             checked["repetition_penalty"] = check_number(
                 "repetition_penalty", self.repetition_penalty, high=_MAX_FACTOR
             )
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                checked[name] = check_int(name, getattr(self, name), 0)
+        for processor in checked["logits_processors"]:
+            if not callable(processor):
+                raise InvalidTypeError(f"each of logits_processors must be callable, not {describe(processor)}")
         if self.seed is not None:
             checked["seed"] = check_int("seed", self.seed, -(2**63), 2**64 - 1)
         for text in checked["stop"]:
@@ -96,3 +120,12 @@ def _listed(name: str, values: object) -> tuple[Any, ...]:
     if not isinstance(values, list | tuple | range):
         raise InvalidTypeError(f"{name} must be a list, not {describe(values)}: write {name}=[...]")
     return tuple(values)
+
+
+def _checked_template_options(given: object) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InvalidTypeError(f"chat_template_kwargs must be a dict with names as its keys, not {describe(given)}")
+    for name in filter(given.__contains__, _NOT_FOR_TEMPLATES):
+        remedy = "give it to Request itself" if name in Request.__annotations__ else "the engine tokenizes the chat"
+        raise InvalidValueError(f"chat_template_kwargs cannot hold {name}: {remedy}")
+    return dict(given)

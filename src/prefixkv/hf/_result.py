@@ -9,6 +9,44 @@ FinishReason = Literal["stop", "length", "context", "capacity"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Logprob:
+    """How likely the model found one token, before any penalty, processor or temperature."""
+
+    token_id: int
+    logprob: float
+    """The natural log of its probability."""
+    rank: int
+    """1 if no token was likelier."""
+    top: dict[int, float]
+    """The likeliest tokens and their log-probabilities, best first; as many as the request asked for."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Score:
+    """How likely the model finds one continuation of a prompt."""
+
+    logprobs: list[Logprob]
+    """One for each of its tokens."""
+    num_cached: int
+    """The prompt tokens that were reused from earlier calls."""
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Its tokens."""
+        return [each.token_id for each in self.logprobs]
+
+    @property
+    def logprob(self) -> float:
+        """The natural log of the probability of the whole."""
+        return sum(each.logprob for each in self.logprobs)
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether each of its tokens was the likeliest."""
+        return all(each.rank == 1 for each in self.logprobs)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Sample:
     """One continuation of a prompt."""
 
@@ -19,6 +57,8 @@ class Sample:
     finish_reason: FinishReason
     """`"stop"`: a stop token or string. `"length"`: `max_new_tokens`. `"context"`: the model has no more positions.
     `"capacity"`: the sequence outgrew the whole pool, which also raises a `RuntimeWarning`."""
+    logprobs: list[Logprob] | None = field(default=None, repr=False)
+    """One for each of `token_ids`, if the request asked for them."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -30,7 +70,9 @@ class Result:
     num_cached: int
     """The prompt tokens that were reused."""
     prompt_token_ids: list[int] = field(repr=False)
-    """The prompt as the model saw it, with its chat template and image placeholders."""
+    """The prompt as the model saw it, with its chat template and media placeholders."""
+    prompt_logprobs: list[Logprob | None] | None = field(default=None, repr=False)
+    """One for each of `prompt_token_ids`, if the request asked for them. The first is `None`."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -46,6 +88,11 @@ class Result:
     def finish_reason(self) -> FinishReason:
         """Why the first sample ended."""
         return self.samples[0].finish_reason
+
+    @property
+    def logprobs(self) -> list[Logprob] | None:
+        """The first sample's log-probabilities."""
+        return self.samples[0].logprobs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,3 +113,7 @@ class Delta:
     """The prompt tokens that were reused."""
     num_prompt_tokens: int
     """The length of the prompt."""
+    logprobs: list[Logprob] | None = field(default=None, repr=False)
+    """One for each of `token_ids`, if the request asked for them."""
+    prompt_logprobs: list[Logprob | None] | None = field(default=None, repr=False)
+    """As in `Result`, in the request's first delta only."""

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,42 +15,45 @@ from prefixkv import Layout
 from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.hf._adapters import Adapters, check_unmerged
 from prefixkv.hf._agreement import check_agreement
-from prefixkv.hf._attention import PagedLayers, routed, text_configs
+from prefixkv.hf._attention import PAGED, PagedLayers, implemented_by, routed
 from prefixkv.hf._encoding import Encoded
 from prefixkv.hf._interrupts import Interrupts
-from prefixkv.hf._probe import Shape, probe, sample_activations
+from prefixkv.hf._media.features import merging
+from prefixkv.hf._media.library import Library
+from prefixkv.hf._media.rows import MediaRows
+from prefixkv.hf._media.support import Support
+from prefixkv.hf._probe import Probe
 from prefixkv.hf._scales import Scales
 from prefixkv.hf._support import check_architecture, unwrap
 from prefixkv.hf._survey import Survey, overriding
-from prefixkv.hf._vision import Vision
+from prefixkv.hf._tracing import selects_rows
 from prefixkv.pool import KVPool
 
 # A forward pass switches the model's attention and adapters, so engines that share a model take turns.
 _locks: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
-
-
-class BadInputError(Exception):
-    """One request's input has failed a forward pass, and the others could go on without it."""
-
-    def __init__(self, encoded: Encoded, cause: Exception) -> None:
-        self.encoded, self.cause = encoded, cause
+_NO_PEAKS = torch.empty(0, 2, device="cpu")
 
 
 class Runner:
     """Raises `InvalidTypeError` or `InvalidValueError` for a model that cannot be run."""
 
-    def __init__(self, model: Any, processor: Any, kv_dtype: object) -> None:
+    def __init__(self, model: Any, processor: Any, kv_dtype: object, expand_latent: bool) -> None:
         self.model = unwrap(model)
         check_architecture(self.model)
         self.adapters = Adapters(model)
-        self.vision = Vision(self.model, processor)
+        self.library = Library(self.model, processor, lambda: self._inference(None))
         self.lock = _locks.setdefault(self.model, threading.RLock())
-        self._form = self.model.dtype, self.model.device
-        self._selects_rows = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        self._form, self._selects_rows = (self.model.dtype, self.model.device), selects_rows(self.model)
+        self._expand_latent, self._has_processor = expand_latent, processor is not None
         with self.lock, Interrupts() as interrupts:
             self.look()
-            self.shape = self._probe()
+            self._examine()
+            self.shape = self._probe.shape
             self.scales = Scales(self._compare(interrupts), self.shape.dtype, kv_dtype)
+
+    @property
+    def configs(self) -> list[Any]:
+        return self._probe.configs
 
     def look(self) -> None:
         """Take in what the model's owner has done to it since the last call."""
@@ -69,30 +70,31 @@ class Runner:
         """Repeat the constructor's tests on a model that has changed. Raises `StateError` unless it still passes."""
         try:
             check_architecture(self.model)
-            if (shape := self._probe()) != self.shape:
-                self._check_layers(len(shape.windows))
-                raise StateError("the model's heads or windows have changed, so build a new Engine")
+            self._examine()
+            if self._probe.shape != self.shape:
+                self._check_layers(len(self._probe.shape.attention))
+                raise StateError("the model's heads or windows have changed, or its states, so build a new Engine")
             self._compare(interrupts)
         except InvalidValueError as error:
             raise StateError(f"the model has changed, and now {error}") from error
 
     def sample_activations(self) -> list[Tensor]:
         with self._inference(None):
-            return sample_activations(self.model, self.configs)
+            return self._probe.sample_activations()
 
     def forward(
         self, pool: KVPool, layout: Layout, inputs: list[Encoded], rows: list[int], interrupts: Interrupts
     ) -> Tensor:
         """The logits `[len(rows), vocabulary]`. `inputs` are those of the layout's sequences, and share one adapter."""
         logits, peaks = self._forward(pool, layout, inputs, rows, interrupts, finds_peaks=self.scales.can_clamp)
-        if peaks:
-            self.scales.warn_if_clamped(torch.stack(peaks))
+        if len(peaks):
+            self.scales.warn_if_clamped(peaks)
         return logits
 
-    def _probe(self) -> Shape:
-        self.configs = text_configs(self.model)
+    def _examine(self) -> None:
         with self._inference(None):
-            return probe(self.model, self.configs)
+            self._probe = Probe(self.model, self._expand_latent)
+            self.library.support = Support(self.model, self._probe, self._has_processor)
 
     def _compare(self, interrupts: Interrupts) -> Tensor:
         """Check our output against the model's own. Returns the largest K and V that each layer gave, `[layers, 2]`."""
@@ -100,7 +102,7 @@ class Runner:
 
         def forward(pool: KVPool, layout: Layout) -> Tensor:
             logits, peaks = self._forward(pool, layout, [], layout.logit_rows.tolist(), interrupts, finds_peaks=True)
-            found.append(torch.stack(peaks))
+            found.append(peaks)
             return logits
 
         with self._inference(None):
@@ -115,26 +117,37 @@ class Runner:
         rows: list[int],
         interrupts: Interrupts,
         finds_peaks: bool,
-    ) -> tuple[Tensor, list[Tensor]]:
-        adapter = inputs[0].prompt.adapter if inputs else None
+    ) -> tuple[Tensor, Tensor]:
+        adapter, device = inputs[0].prompt.adapter if inputs else None, pool.device
         with self._inference(None if adapter is None else str(adapter.name)):
             batch = pool.prepare(layout, shared_prefixes=len(inputs) > 1)
-            layers = PagedLayers(batch, finds_peaks)
-            with routed(self.configs, layers), interrupts.allowed():
-                arguments: dict[str, Any] = {"input_ids": batch.token_ids[None], "position_ids": batch.positions[None]}
-                if any(encoded.tiles for encoded in inputs):
-                    self._add_images(layout, inputs, arguments)
-                keep = torch.tensor(rows, dtype=torch.int64, device=pool.device)
-                if self._selects_rows:
-                    arguments["logits_to_keep"] = 0 if len(rows) == len(layout.token_ids) else keep
+            with implemented_by(self.configs, PAGED), interrupts.allowed():  # So that it builds no masks.
+                media = MediaRows(self.library, layout, inputs)
+            arguments: dict[str, Any] = {"input_ids": batch.token_ids[None], "position_ids": batch.positions[None]}
+            if media.positions is not None:
+                arguments["position_ids"] = torch.from_numpy(media.positions)[:, None].to(device)
+            keep = torch.tensor(rows, dtype=torch.int64, device=device)
+            if self._selects_rows:
+                arguments["logits_to_keep"] = 0 if len(rows) == len(layout.token_ids) else keep
+            visible_until = {}
+            if media.visible_until is not None:
+                bounds = torch.from_numpy(media.visible_until).to(device)
+                visible_until = dict.fromkeys(self.library.support.two_way_layers, bounds)
+            layers = PagedLayers(batch, self.shape.attention, visible_until, finds_peaks)
+            with (
+                routed(self.configs, layers),
+                self._probe.running(pool, layout, batch.positions),
+                merging(self.model, media.features) if media.features else nullcontext(),
+                interrupts.allowed(),
+            ):
                 logits: Tensor = self.model(**arguments, use_cache=False, return_dict=True).logits[0]
         self._check_layers(layers.calls)  # Or KV is missing, and the step must not commit.
-        return logits if self._selects_rows else logits[keep], layers.peaks
+        return logits if self._selects_rows else logits[keep], torch.stack(layers.peaks) if layers.peaks else _NO_PEAKS
 
     def _check_layers(self, count: int) -> None:
-        if count != len(self.shape.windows):
+        if count != len(self.shape.attention):
             raise StateError(
-                f"{count} of the model's {len(self.shape.windows)} attention layers used the pool: "
+                f"{count} of the model's {len(self.shape.attention)} attention layers used the pool: "
                 "its layers have changed, so build a new Engine"
             )
 
@@ -152,31 +165,3 @@ class Runner:
             for module, uncompiled in self.survey.compiled:
                 stack.enter_context(overriding([module], **uncompiled))
             yield
-
-    def _add_images(self, layout: Layout, inputs: list[Encoded], arguments: dict[str, Any]) -> None:
-        """Put in the image rows that this step computes, and three-part positions if a prompt has them."""
-        embeddings = positions = None
-        bounds = layout.query_start.tolist()
-        for encoded, row, next_row, end in zip(inputs, bounds, bounds[1:], layout.seq_lens.tolist()):
-            start = end - (next_row - row)
-            for tile in encoded.tiles if start < len(encoded.prompt) else ():
-                span = tile.span
-                low, high = max(start, span.start), min(end, span.start + span.length)
-                if low < high:
-                    if embeddings is None:
-                        embeddings = self.model.get_input_embeddings()(arguments.pop("input_ids"))
-                        arguments["inputs_embeds"] = embeddings
-                    try:
-                        features = self.vision.features(tile, encoded.prompt)[low - span.start : high - span.start]
-                    except Exception as error:
-                        raise BadInputError(encoded, error) from error
-                    embeddings[0, row + low - start : row + high - start] = features
-            if encoded.positions is not None:
-                if positions is None:
-                    positions = np.tile(layout.positions, (3, 1))
-                # Generated tokens count on from the prompt's highest position.
-                positions[:, row:next_row] += encoded.positions.max() + 1 - len(encoded.prompt)
-                in_prompt = encoded.positions[:, start:end]
-                positions[:, row : row + in_prompt.shape[1]] = in_prompt
-        if positions is not None:
-            arguments["position_ids"] = torch.from_numpy(positions)[:, None].to(self._form[1])

@@ -13,12 +13,11 @@ from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 _LONGEST = 2**24 - 1  # The manager's limit, less the last sampled token.
 
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "hybrid", "hybrid_sliding"}
 _REFUSED_SETTINGS = {
     "add_cross_attention": "it has cross-attention layers",
     "cross_attention_layers": "it has cross-attention layers",
-    "num_kv_shared_layers": "some of its layers share KV",
-    "attention_chunk_size": "it has chunked attention",
-    "attn_temperature_tuning": "it scales queries by their row in the batch, not by position_ids",
     "alibi": "it adds ALiBi through the attention mask",
 }
 
@@ -50,16 +49,14 @@ def unwrap(model: Any) -> Any:
 
 
 def check_architecture(model: Any) -> None:
-    """Refuse by name what is known not to work. `probe` then tests the rest."""
+    """Refuse by name what is known not to work. `Probe` then tests the rest."""
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
         refuse(model, "it is an encoder-decoder model")
     if not model.can_generate():
         refuse(model, "it has no causal language-model head; load it with AutoModelForCausalLM")
-    if getattr(model, "_is_stateful", False):
-        refuse(model, "it has recurrent layers, whose state is not KV")
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        refuse(model, f"it has {' and '.join(sorted(others))} layers, and only full and sliding attention are handled")
+    if others := _layer_types(config) - _PLAIN_LAYERS - _RECURRENT_LAYERS:
+        refuse(model, f"it has sparse attention or other layers that are not handled ({', '.join(sorted(others))})")
     for setting, reason in _REFUSED_SETTINGS.items():
         if getattr(config, setting, None):
             refuse(model, f"{reason} ({setting})")
@@ -72,8 +69,27 @@ def check_architecture(model: Any) -> None:
         refuse(model, f"it is in {model.dtype}; convert it to float32, float16 or bfloat16")
 
 
-def context_length(model: Any, windows: tuple[int | None, ...]) -> int:
-    """How many positions the model can compute, given the windows that its layers' masks have."""
+def check_cache_users(model: Any, *, has_states: bool, has_counters: bool) -> None:
+    """Refuse a model in which a trial run has not found what its config announces."""
+    config = model.config.get_text_config(decoder=True)
+    if not has_states and (_layer_types(config) & _RECURRENT_LAYERS or getattr(model, "_is_stateful", False)):
+        refuse(model, "its recurrent layers do not keep their state through the methods of transformers' Cache")
+    scales_by_position = getattr(config, "attn_temperature_tuning", False) and not all(config.no_rope_layers)
+    if scales_by_position and not has_counters:
+        refuse(model, "it scales queries by their row in the batch, not by position_ids (attn_temperature_tuning)")
+
+
+def shares_kv(model: Any) -> bool:
+    """Whether its layers that reuse KV store none. Others keep their copy, since stored entries depend on that."""
+    return bool(getattr(model.config.get_text_config(decoder=True), "num_kv_shared_layers", None))
+
+
+def _layer_types(config: Any) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ())
+
+
+def context_length(model: Any, has_windows: bool) -> int:
+    """How many positions the model can compute, given whether any of its layers' masks has a window."""
     config = model.config.get_text_config(decoder=True)
     stated = getattr(config, "max_position_embeddings", None) or _LONGEST
     rope = getattr(config, "rope_parameters", None) or {}
@@ -81,7 +97,7 @@ def context_length(model: Any, windows: tuple[int | None, ...]) -> int:
     limits = [_LONGEST, *(_rope_length(parameters, stated) for parameters in per_layer_type or [rope])]
     # With a window in the config and none in the masks, transformers applies it to decoding but not to prompts.
     sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if sliding and getattr(config, "sliding_window", None) and not any(windows):
+    if sliding and getattr(config, "sliding_window", None) and not has_windows:
         limits.append(config.sliding_window)
     return min(limits)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 # The children through which a PEFT layer reaches the module that it wraps. Its others belong to adapters.
@@ -62,4 +63,26 @@ def overriding(modules: Iterable[Any], **values: Any) -> Iterator[None]:
             if len(before) < len(values):
                 for name in values:
                     state.pop(name, None)
+            state.update(before)
+
+
+@contextmanager
+def wrapping(modules: Iterable[Any], wrapper: Callable[..., Any], method: str = "forward") -> Iterator[None]:
+    """Call `wrapper(module, its own method, *args, **kwargs)` in place of each module's method."""
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(overriding([module], **{method: partial(wrapper, module, getattr(module, method))}))
+        yield
+
+
+@contextmanager
+def attributes_restored(modules: Iterable[Any]) -> Iterator[None]:
+    """`generate` and its helpers leave notes on some models, such as the offsets of their positions."""
+    states = [(vars(module), dict(vars(module))) for module in modules]
+    try:
+        yield
+    finally:
+        for state, before in states:
+            for name in state.keys() - before.keys():
+                del state[name]
             state.update(before)

@@ -2,40 +2,38 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import nullcontext
+import io
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
 
-def name_image(index: int, source: Any) -> str:
-    """How errors refer to it."""
-    path = source if isinstance(source, str | os.PathLike) else getattr(source, "filename", None)
-    return f"image {index} ({os.fspath(path)!r:.200})" if path else f"image {index}"
+def copy_image(given: Any, name: str) -> Image.Image:
+    if isinstance(given, torch.Tensor):
+        given = given.detach().cpu()
+        given = (given.float() if given.is_floating_point() else given).numpy()
+    if isinstance(given, np.ndarray):
+        return _read_array(given, name)
+    if not isinstance(given, Image.Image):
+        raise InvalidTypeError(f"{name} must be a PIL image, an array or a path, not {describe(given)}")
+    return _upright(given, name)
 
 
-def read_image(source: Any, name: str) -> Image.Image:
-    """A PIL image that is the engine's own, so that the caller may reuse or overwrite theirs."""
-    if isinstance(source, torch.Tensor):
-        source = source.detach().cpu()
-        source = (source.float() if source.is_floating_point() else source).numpy()
-    if isinstance(source, np.ndarray):
-        return _read_array(source, name)
-    if not isinstance(source, str | os.PathLike | Image.Image):
-        raise InvalidTypeError(f"{name} must be a PIL image, an array or a path, not {describe(source)}")
-    if isinstance(source, str) and source.startswith(("http://", "https://", "data:")):
-        raise InvalidValueError(f"{name} is a URL, and the engine fetches nothing: pass the image or a path to it")
+def decode_image(content: bytes | Image.Image, name: str) -> Image.Image:
+    return _upright(content, name) if isinstance(content, bytes) else content
+
+
+def _upright(given: bytes | Image.Image, name: str) -> Image.Image:
+    """A copy. Cameras store photographs on their side, with a tag that says so."""
     try:
-        with (
-            nullcontext(source) if isinstance(source, Image.Image) else Image.open(os.path.expanduser(source)) as given
-        ):
-            image = ImageOps.exif_transpose(given)  # A copy, and upright: cameras store photographs on their side.
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(given)) if isinstance(given, bytes) else given)
+    except UnidentifiedImageError:
+        raise InvalidValueError(f"{name} cannot be read: it is in no format of images that Pillow knows") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:  # PIL raises all of these.
         raise InvalidValueError(f"{name} cannot be read: {error}") from error
     if 0 in image.size:

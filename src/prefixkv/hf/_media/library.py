@@ -1,0 +1,227 @@
+"""Turns media into spans, and into features only for the tiles that a step computes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from prefixkv import Media, Prompt, digest
+from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.hf._media.features import Features, count_rows, encode_tile
+from prefixkv.hf._media.lru import Lru
+from prefixkv.hf._media.modalities import IMAGE, MODALITIES, Modality
+from prefixkv.hf._media.placing import Run, find_runs, share_out, without_generated
+from prefixkv.hf._media.processing import Outline, Processor
+from prefixkv.hf._media.sources import Source, read_source
+from prefixkv.hf._media.support import Support
+from prefixkv.hf._media.tiles import Inputs
+from prefixkv.hf._nested import tensors_in
+from prefixkv.hf._patches import same_objects
+from prefixkv.hf._tracing import sample_tokens
+
+_OUTLINES = 1024
+_INPUT_BYTES = _FEATURE_BYTES = 128 * 2**20
+
+
+class Memory:
+    """What is remembered of recent media. It is keyed by salt too, or timing would tell what another tenant sent."""
+
+    def __init__(self) -> None:
+        self.outlines: Lru[Outline] = Lru(_OUTLINES)
+        self.inputs: Lru[list[Inputs]] = Lru(_INPUT_BYTES)
+        self.lengths: Lru[int] = Lru(_OUTLINES)  # Of tiles that only their encoder could measure.
+        # A hit ends on a block boundary, often a few rows before a tile does. Those must not cost an encoder run.
+        self.features: Lru[Features] = Lru(_FEATURE_BYTES)
+
+    def keep(self, key: bytes, outline: Outline, tiles: list[Inputs]) -> Outline:
+        self.outlines.put(key, outline, 1)
+        self.inputs.put(key, tiles, sum(tensor.nbytes for tensor in tensors_in(tiles)))
+        return outline
+
+    def clear(self) -> None:
+        for cache in (self.outlines, self.inputs, self.lengths, self.features):
+            cache.clear()
+
+
+@dataclass(frozen=True)
+class Item:
+    """What one call of the processor takes: a source or, if it treats them together, all of a prompt's images."""
+
+    modality: Modality
+    sources: list[Source]
+    nested: bool
+    key: bytes
+    outline: Outline
+    memory: Memory  # As of its arrival, so that it cannot bring back what `Library.forget` has dropped since.
+
+    @property
+    def name(self) -> str:
+        return " and ".join(source.name for source in self.sources)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The `index`-th tile of an item, with a span for each of its runs of placeholders in a prompt."""
+
+    item: Item
+    index: int
+    spans: list[Media]
+
+
+class Library:
+    """`inference` gives the context in which the base model runs."""
+
+    support: Support  # Set, and set again, by whoever probes the model.
+
+    def __init__(self, model: Any, processor: Any, inference: Callable[[], AbstractContextManager[None]]) -> None:
+        self._model, self._inference = model, inference
+        self.processor = Processor(model, processor)
+        self._memory = Memory()
+        self._epoch = 0  # Counts `clear`s, after which the encoder may be another.
+        self._objects: dict[Modality, list[Any]] = {}  # Of the processor that filled the memory.
+        self._treats_alone: dict[tuple[str, int, bool], bool] = {}
+
+    def clear(self) -> None:
+        """Drop what is remembered, since the model has changed. Queued items are remembered again as they run."""
+        self._epoch += 1
+        self._memory.clear()
+
+    def forget(self) -> None:
+        """As `clear`, and nothing of the items that have arrived so far outlives their requests."""
+        self.clear()
+        self._memory = Memory()
+
+    def read(self, modality: Modality, given: Sequence[Any], salt: str | bytes | None, is_chat: bool) -> list[Item]:
+        if not given:
+            return []
+        self.support.check(modality)
+        objects, settings = self.processor.look(modality)
+        if not same_objects(objects, self._objects.setdefault(modality, objects)):
+            self.forget()
+            self._objects, self._treats_alone = {modality: objects}, {}
+        sources = [read_source(modality, index, each) for index, each in enumerate(given)]
+        together = modality is IMAGE and len(sources) > 1 and not self._is_each_alone(settings, len(sources), is_chat)
+        items, nested, memory = [], together and is_chat, self._memory
+        for group in [sources] if together else [[source] for source in sources]:
+            key = digest(modality.name, [source.content for source in group], nested, settings, salt)
+            outline = memory.outlines.get(key) or memory.keep(key, *self.processor.process(modality, group, nested))
+            items.append(Item(modality, group, nested, key, outline, memory))
+        return items
+
+    def place(self, tokens: NDArray[np.int32], items: list[Item]) -> list[Tile]:
+        """Pair the tiles with their placeholders. Raises `InvalidValueError` unless they match exactly."""
+        tiles = []
+        for modality in MODALITIES:
+            own = [
+                (item, index)
+                for item in items
+                if item.modality is modality
+                for index in range(len(item.outline.digests))
+            ]
+            for (item, index), runs in zip(own, self._find_shares(tokens, modality, own)):
+                name = item.outline.digests[index]
+                spans = [Media(at, length, name, self.support.is_atomic(modality, length)) for at, length in runs]
+                tiles.append(Tile(item, index, spans))
+        atomic = [span for tile in tiles for span in tile.spans if span.atomic]
+        if {span.start for span in atomic} & {span.start + span.length for span in atomic}:
+            raise InvalidValueError("two runs of placeholders touch, so the model would take them for one image")
+        return tiles
+
+    def positions(self, tokens: NDArray[np.int32], tiles: list[Tile]) -> NDArray[np.int64] | None:
+        """`[axes, len(tokens) + 1]`, if they are not the KV positions. Further tokens count on from the last."""
+        if not tiles:
+            return None
+        types, grids = np.zeros(len(tokens) + 1, np.int64), dict[str, list[Any]]()
+        for tile in tiles:
+            for span in tile.spans:
+                types[span.start : span.start + span.length] = tile.item.modality.token_type
+            for name, grid in tile.item.outline.grids.items() if tile.index == 0 else ():
+                grids.setdefault(name, []).append(torch.as_tensor(grid))
+        joined = {name: torch.cat(each) for name, each in grids.items()}
+        return self.support.positions(np.append(tokens, self._text_token()), types, joined)
+
+    def features(self, tile: Tile, prompt: Prompt) -> Features:
+        """The prompt's adapter must be active, since it may adapt the encoder."""
+        item, spans = tile.item, tile.spans
+        key = spans[0].digest, tuple(span.length for span in spans), prompt.adapter, prompt.salt, self._epoch
+        features = item.memory.features.get(key)
+        if features is None:
+            tokens, is_placeholder = self._excerpt(prompt.tokens, spans)
+            inputs = self._inputs(item)[tile.index] | self.support.token_types(
+                is_placeholder * item.modality.token_type
+            )
+            features = encode_tile(self._model, item.modality, item.name, tokens, is_placeholder, inputs)
+            item.memory.features.put(key, features, features.nbytes)
+        return features
+
+    def _is_each_alone(self, settings: str, count: int, nested: bool) -> bool:
+        if (key := (settings, count, nested)) not in self._treats_alone:
+            self._treats_alone[key] = self.processor.treats_images_alone(count, nested)
+        return self._treats_alone[key]
+
+    def _find_shares(
+        self, tokens: NDArray[np.int32], modality: Modality, tiles: list[tuple[Item, int]]
+    ) -> list[list[Run]]:
+        config = self._model.config
+        runs = find_runs(tokens, placeholder := modality.placeholder(config))
+        if len(runs) == len(tiles) and not any(item.outline.runs for item, _ in tiles):
+            return [[run] for run in runs]  # The encoder will tell if they do not fit.
+        needs = [item.outline.runs[index] if item.outline.runs else self._measure(item, index) for item, index in tiles]
+        lengths = [length for need in needs for length in ([need] if isinstance(need, int) else need)]
+        usual = {*lengths, *(self.processor.usual_image_lengths() if modality is IMAGE else ())}
+        if modality is not IMAGE and runs and runs[0][0] == 0:  # No model has generated a prompt's first token.
+            usual.add(runs[0][1])
+        likely = without_generated(tokens, runs, usual, getattr(config, "vision_start_token_id", None))
+        for candidates in (runs, likely):
+            if (shares := share_out(candidates, needs)) is not None:
+                return shares
+        count = len({id(source) for item, _ in tiles for source in item.sources})
+        raise InvalidValueError(
+            f"the prompt's {modality.name} placeholders (token {placeholder}) come in runs of "
+            f"{[length for _, length in runs]}, and the {count} given as {modality.argument}= need runs of {lengths}"
+        )
+
+    def _measure(self, item: Item, index: int) -> int:
+        """Run the encoder to learn how many placeholders a tile fills."""
+        key = item.key, index
+        if (length := item.memory.lengths.get(key)) is None:
+            with self._inference():
+                length = count_rows(
+                    self._model, item.modality, item.name, sample_tokens(self._model, 2), self._inputs(item)[index]
+                )
+            item.memory.lengths.put(key, length, 1)
+        return length
+
+    def _excerpt(self, tokens: NDArray[np.int32], spans: list[Media]) -> tuple[torch.Tensor, torch.Tensor]:
+        """A tile's part of the prompt with a token on either side, and which of those are its own placeholders."""
+        first, text = spans[0].start, self._text_token()
+        excerpt = np.pad(tokens, 1, constant_values=text)[first : spans[-1].start + spans[-1].length + 2]
+        is_own = np.zeros(len(excerpt), bool)
+        for span in spans:
+            is_own[span.start - first + 1 :][: span.length] = True
+        excerpt[np.isin(excerpt, self._placeholders()) & ~is_own] = text
+        device = self._model.device
+        return torch.tensor(excerpt, dtype=torch.int64, device=device), torch.tensor(is_own, device=device)
+
+    def _placeholders(self) -> list[int]:
+        return [token for each in MODALITIES if (token := each.placeholder(self._model.config)) is not None]
+
+    def _text_token(self) -> int:
+        candidates: list[int] = sample_tokens(self._model, len(MODALITIES) + 1).tolist()
+        return next(token for token in candidates if token not in self._placeholders())
+
+    def _inputs(self, item: Item) -> list[Inputs]:
+        tiles = item.memory.inputs.get(item.key)
+        if tiles is None:
+            outline, tiles = self.processor.process(item.modality, item.sources, item.nested)
+            if outline.digests != item.outline.digests:
+                self.forget()
+                raise StateError(f"the processor changed while {item.name} was in use: send the request again")
+            item.memory.keep(item.key, outline, tiles)
+        return tiles

@@ -1,0 +1,173 @@
+"""Runs the model's processor on media, apart from any prompt, so that the result serves every prompt."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import BaseImageProcessor, ProcessorMixin, SequenceFeatureExtractor
+from transformers.feature_extraction_utils import BatchFeature
+
+from prefixkv import digest
+from prefixkv.errors import InvalidValueError, PrefixKVError
+from prefixkv.hf import _mistral
+from prefixkv.hf._media.clips import decode_audio, decode_video
+from prefixkv.hf._media.images import decode_image
+from prefixkv.hf._media.modalities import AUDIO, IMAGE, TOKEN_TYPE_ARGUMENTS, VIDEO, Modality
+from prefixkv.hf._media.placing import find_runs
+from prefixkv.hf._media.sources import Source
+from prefixkv.hf._media.tiles import Inputs, image_length, split_image, usual_image_length
+from prefixkv.hf._patches import find_foreign_methods
+
+_OF_THE_TEXT = {"input_ids", "attention_mask", "labels", *TOKEN_TYPE_ARGUMENTS}
+_TRIAL_SIZE = 1344, 896  # Large enough to be split into tiles, where a processor does that.
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a prompt needs to know of processed media. With it, a hit skips decoding, processor and encoder."""
+
+    replacements: list[str]
+    """For each source, the text that the processor puts in place of its marker. Empty if that is not known."""
+    runs: list[list[int]] | None
+    """For each tile, the lengths of its runs of placeholders, if they are known."""
+    digests: list[bytes]
+    """One for each tile."""
+    grids: Inputs
+    """The small tensors from which a model may derive positions."""
+
+
+class Processor:
+    """A model's processor, or one bare part of it, or only its tokenizer."""
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        self._config, self._processor = model.config, processor
+        forwards = (inspect.signature(each.forward).parameters for each in (model, model.base_model))
+        self._accepted = {name for parameters in forwards for name in parameters} - _OF_THE_TEXT
+
+    def marker(self, modality: Modality) -> str | None:
+        """The text that stands for one source in a prompt, before the processor expands it."""
+        marker = getattr(self._processor, f"{modality.name}_token", None) if self._is_whole else None
+        return None if marker is None else str(marker)
+
+    def usual_image_lengths(self) -> list[int | None]:
+        """Those of a tile by the processor's settings and by the config, where tiles have one size."""
+        return [getattr(self._processor, "image_seq_len", None), usual_image_length(self._config)]
+
+    def look(self, modality: Modality) -> tuple[list[Any], str]:
+        """The objects and the settings on which its output depends."""
+        parts = [self._processor, self._preprocessor(modality)]
+        objects = [getattr(self._processor, "tokenizer", None)]
+        for part in parts:
+            objects += [part, type(part), *filter(callable, vars(part).values()), *find_foreign_methods(type(part))]
+        # Not `to_json_string`, which fails on a method that has been replaced.
+        return objects, repr([item for part in parts for item in vars(part).items() if not callable(item[1])])
+
+    def process(self, modality: Modality, sources: list[Source], nested: bool) -> tuple[Outline, list[Inputs]]:
+        """`nested` gives images as one prompt's list, as a chat template does. Only images come several at a time."""
+        name, part = " and ".join(source.name for source in sources), self._preprocessor(modality)
+        try:
+            if modality is IMAGE:
+                images = [decode_image(source.content, source.name) for source in sources]
+                output = self._call(IMAGE, [images] if nested else images, len(images))
+            elif modality is VIDEO:
+                frames, options = decode_video(sources[0].content, name, part)
+                output = self._call(VIDEO, [frames], **options)
+            else:
+                output = self._process_audio(decode_audio(sources[0].content, name, part.sampling_rate), part)
+            return self._outline(modality, output)
+        except PrefixKVError:
+            raise
+        except (ValueError, TypeError, LookupError, OSError, RuntimeError) as error:
+            raise InvalidValueError(f"{name} cannot be processed: {error}") from error
+
+    def treats_images_alone(self, count: int, nested: bool) -> bool:
+        """Whether each of `count` images becomes what it would alone. LLaVA-OneVision splits only a lone one."""
+        if self.marker(IMAGE) is None:
+            return True
+        image = Source("a trial image", Image.new("RGB", _TRIAL_SIZE, "grey"))
+        alone, together = (self.process(IMAGE, [image] * n, nested and n > 1)[0] for n in (1, count))
+        return together.replacements == alone.replacements * count
+
+    def expand(self, text: str, replacements: dict[Modality, list[str]]) -> str:
+        """The text with each marker replaced, as the processor does."""
+        given = {f"{modality.argument}_replacements": each for modality, each in replacements.items()}
+        return str(self._processor.get_text_with_replacements([text], **given)[0][0])
+
+    @property
+    def _is_whole(self) -> bool:
+        return isinstance(self._processor, ProcessorMixin)
+
+    def _preprocessor(self, modality: Modality) -> Any:
+        processor = self._processor
+        if self._is_whole:
+            parts = [getattr(processor, name, None) for name in modality.preprocessors]
+        else:
+            parts = [processor] if _bare_modality(processor) is modality else []
+        for part in filter(None, parts):
+            return part
+        raise InvalidValueError(
+            f"{modality.name} input needs the model's processor: give Engine one from AutoProcessor"
+        )
+
+    def _process_audio(self, samples: Any, extractor: Any) -> Any:
+        def process(samples: Any) -> Any:
+            if _mistral.writes_chats(getattr(self._processor, "tokenizer", None)):
+                return _mistral.process_audio(self._processor, samples, extractor.sampling_rate)
+            return self._call(AUDIO, [samples], sampling_rate=extractor.sampling_rate)
+
+        output, limit = process(samples), getattr(extractor, "n_samples", None)
+        if limit and len(samples) > limit:
+            start = self._inputs(process(samples[:limit]))
+            if all(np.shape(start[name]) == np.shape(value) for name, value in self._inputs(output).items()):
+                seconds = limit / extractor.sampling_rate
+                raise ValueError(
+                    f"the processor would drop all after its first {seconds:g} seconds, so cut it in pieces"
+                )
+        return output
+
+    def _call(self, modality: Modality, media: list[Any], count: int = 1, **options: Any) -> Any:
+        """The output, with its tensors as torch's."""
+        if (marker := self.marker(modality)) is None:
+            return self._preprocessor(modality)(media, return_tensors="pt", **options)
+        options |= {modality.argument: media, "add_special_tokens": False, "return_text_replacement_offsets": True}
+        return self._processor(text="\n".join([marker] * count), return_tensors="pt", **options)
+
+    def _inputs(self, output: BatchFeature) -> Inputs:
+        return {name: value for name, value in output.items() if name in self._accepted and value is not None}
+
+    def _outline(self, modality: Modality, output: BatchFeature) -> tuple[Outline, list[Inputs]]:
+        inputs = self._inputs(output)
+        if not inputs:
+            raise ValueError(f"the model takes none of {', '.join(output)}: is the processor this model's?")
+        tiles = split_image(self._config, inputs) if modality is IMAGE else [inputs]
+        lengths = [image_length(self._config, tile) if modality is IMAGE else None for tile in tiles]
+        runs, replacements = [[length] for length in lengths if length] or None, []
+        if "input_ids" in output:
+            ids = output["input_ids"]
+            if per_token := [
+                name for name, x in inputs.items() if isinstance(x, torch.Tensor) and x.shape == ids.shape
+            ]:
+                raise ValueError(f"the model needs {per_token[0]} for the whole prompt, which Engine does not derive")
+            found = [length for _, length in find_runs(ids[0].numpy(), modality.placeholder(self._config))]
+            if not found:
+                raise ValueError(f"the processor gives it none of the model's {modality.name} placeholders")
+            runs = runs or [found]
+            replacements = [each["replacement"] for each in output.get("text_replacement_offsets", [[]])[0]]
+            tokenizer = self._processor.tokenizer
+            if replacements and tokenizer.encode("\n".join(replacements), add_special_tokens=False) != ids[0].tolist():
+                replacements = []  # It does more to a text than to replace the markers.
+        grids = {name: value for name, value in inputs.items() if "grid" in name}
+        return Outline(replacements, runs, [digest(tile) for tile in tiles], grids), tiles
+
+
+def _bare_modality(part: Any) -> Modality | None:
+    if isinstance(part, SequenceFeatureExtractor):
+        return AUDIO
+    if hasattr(part, "sample_frames"):
+        return VIDEO
+    return IMAGE if isinstance(part, BaseImageProcessor) or hasattr(part, "preprocess") else None
