@@ -74,7 +74,8 @@ def find_cache_users(model: Any, configs: list[Any]) -> CacheUsers:
         raise
     except Exception:
         return CacheUsers()
-    users.counters = list(dict.fromkeys(call.module for call in calls if call.module in asked_length))
+    counters = dict.fromkeys(call.module for call in calls if call.module in asked_length)
+    users.counters = [module for module in counters if users.mixers.keys().isdisjoint(module.modules())]
     return users
 
 

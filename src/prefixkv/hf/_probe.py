@@ -42,12 +42,13 @@ class Probe:
     def __init__(self, model: Any, expand_latent: bool) -> None:
         self._model, self.configs = model, text_configs(model)
         users = find_cache_users(model, self.configs)
-        check_cache_users(model, has_states=bool(users.states), has_counters=bool(users.counters))
         with self._refusing():
             self._mixers, self._counters = Mixers(users), users.counters
         tokens = sample_tokens(model, _TOKENS)
         with watching_latents(model) as latents:
             calls, logits = self.trace(tokens)
+        masks = [read_mask(model, call) for call in calls]
+        check_cache_users(model, has_states=bool(users.states), has_counters=bool(users.counters))
         if not calls and not users.states:
             refuse(model, "none of its layers calls transformers' AttentionInterface")
         if any(call.k.shape[2] != _TOKENS for call in calls):
@@ -60,7 +61,7 @@ class Probe:
             for module, call in last_calls.items()
             if can_absorb(module, *latents[module], call.k, call.v)
         }
-        self.shape = Shape(self._read_specs(calls), self._mixers.specs, calls[0].v.dtype if calls else model.dtype)
+        self.shape = Shape(self._read_specs(calls, masks), self._mixers.specs, calls[0].v.dtype if calls else model.dtype)
         self._check_tokens_stay_apart(tokens, calls, logits)
 
     @contextmanager
@@ -88,8 +89,8 @@ class Probe:
     def _counting(self, positions: Tensor) -> AbstractContextManager[None]:
         return wrapping(self._counters, RowOffsets(positions).forward) if self._counters else nullcontext()
 
-    def _read_specs(self, calls: list[AttentionCall]) -> tuple[AttentionSpec, ...]:
-        masks, specs = [read_mask(self._model, call) for call in calls], list[AttentionSpec]()
+    def _read_specs(self, calls: list[AttentionCall], masks: list[dict[str, Any]]) -> tuple[AttentionSpec, ...]:
+        specs: list[AttentionSpec] = []
         for layer, (call, mask) in enumerate(zip(calls, masks)):
             # A layer that shares KV is handed the very tensors of an earlier one.
             source = next(i for i, c in enumerate(calls) if c.k is call.k and c.v is call.v and masks[i] == mask)

@@ -60,7 +60,8 @@ def check_architecture(model: Any) -> None:
     for setting, reason in _REFUSED_SETTINGS.items():
         if getattr(config, setting, None):
             refuse(model, f"{reason} ({setting})")
-    if not model._can_set_attn_implementation():
+    decoder = model.get_decoder()  # An encoder beside it may attend in its own way.
+    if not (decoder if isinstance(decoder, PreTrainedModel) else model)._can_set_attn_implementation():
         refuse(model, "its attention does not go through transformers' AttentionInterface")
     devices = {str(parameter.device) for parameter in model.parameters()}
     if len(devices) != 1 or "meta" in devices:

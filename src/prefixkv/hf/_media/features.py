@@ -69,7 +69,7 @@ def encode_tile(
             if _are_equal(others, torch.zeros_like(others) if base is None else base[0, ~is_placeholder]):
                 features.of_all_rows[argument] = value[0, is_placeholder]
                 continue
-        elif not tensors_in(base) and {x.shape[:1] for x in tensors_in(value)} == {(needed,)}:
+        elif base is None and argument not in inputs and all(x.shape[:1] == (needed,) for x in tensors_in(value)):
             features.of_media_rows[argument] = value
             continue
         elif argument in inputs and argument not in inspect.signature(model.get_decoder().forward).parameters:
