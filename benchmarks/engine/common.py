@@ -80,7 +80,7 @@ def generate(model, prompts, new_tokens, **options):
 
 
 def run(engine, requests):
-    return [result.token_ids for result in engine.generate(requests)]
+    return [result.token_ids for result in engine.generate(requests, progress=False)]
 
 
 def timed(work, outputs=None):

@@ -117,6 +117,10 @@ class Encoder:
                 raise InvalidValueError(
                     f"{argument} are given both in the messages and as {argument}=: use one of the two"
                 )
+            if modality in inline and not given and not inline[modality]:  # A template may drop such a part.
+                raise InvalidValueError(
+                    f"the messages have {modality.name} placeholders, and nothing to fill them: give {modality.argument}="
+                )
             items += self._library.read(modality, given or inline.get(modality, []), request.salt, is_chat)
         return items
 

@@ -18,9 +18,9 @@ def writes_chats(tokenizer: Any) -> bool:
     return any(cls.__name__ == "MistralCommonBackend" for cls in type(tokenizer).__mro__)  # Importing it needs more.
 
 
-def process_audio(processor: Any, samples: NDArray[np.float32], rate: int) -> Any:
-    """The processor's output for a chat that holds only this clip."""
-    return processor.apply_chat_template([{"role": "user", "content": [_audio_part(samples, rate)]}])
+def process_audio(processor: Any, clips: list[NDArray[np.float32]], rate: int) -> Any:
+    """The processor's output for a chat that holds only these clips."""
+    return processor.apply_chat_template([{"role": "user", "content": [_audio_part(clip, rate) for clip in clips]}])
 
 
 def encode_chat(tokenizer: Any, messages: list[Mapping[str, Any]], options: dict[str, Any]) -> list[int]:

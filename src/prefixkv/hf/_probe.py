@@ -61,7 +61,9 @@ class Probe:
             for module, call in last_calls.items()
             if can_absorb(module, *latents[module], call.k, call.v)
         }
-        self.shape = Shape(self._read_specs(calls, masks), self._mixers.specs, calls[0].v.dtype if calls else model.dtype)
+        self.shape = Shape(
+            self._read_specs(calls, masks), self._mixers.specs, calls[0].v.dtype if calls else model.dtype
+        )
         self._check_tokens_stay_apart(tokens, calls, logits)
 
     @contextmanager

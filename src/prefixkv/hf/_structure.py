@@ -7,7 +7,8 @@ import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -161,7 +162,9 @@ def _attributes(module: Any) -> dict[str, Any]:
     if isinstance(module, PreTrainedModel):  # It keeps much about loading and sharding.
         framework = (PreTrainedModel, GenerationMixin)
         names = {name for name in names if name[0] != "_" and not any(hasattr(each, name) for each in framework)}
-    plain = {name: vars(module)[name] for name in names if not inspect.isfunction(getattr(cls, name, None))}
+    # A cached property appears on first use, and follows from the rest.
+    names = {name for name in names if not isinstance(getattr(cls, name, None), FunctionType | cached_property)}
+    plain = {name: vars(module)[name] for name in names}
     return plain | own_methods(module)
 
 

@@ -10,13 +10,21 @@ from pathlib import Path
 
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers.models.auto import image_processing_auto, processing_auto, video_processing_auto
+from transformers.models.auto import (
+    feature_extraction_auto,
+    image_processing_auto,
+    processing_auto,
+    video_processing_auto,
+)
 from transformers.utils import is_torchvision_available
 
 from tests.hf.sweep.tiny import NUM_SPECIAL, VOCAB
 
 _RELATIVES = {"glm_ocr": "glm46v", "glmga": "glm46v", "cosmos3_omni": "qwen3_vl", "fast_vlm": "llava"}
+_RELATIVES |= {"qwen2_5_omni_thinker": "qwen2_5_omni", "qwen3_omni_moe_thinker": "qwen3_omni_moe"}
 _PIXELS = {"patch_size": 14, "max_soft_tokens": 70, "max_image_size": {"longest_edge": 112}, "max_patches": 2}
+_PIXELS |= {"encoder_patch_size": 14, "max_image_tokens": 64, "min_image_tokens": 16, "num_frames": 4}
+_PIXELS |= {"tile_size": 112}
 _PIXELS |= {"image_grid_pinpoints": [[112, 224], [224, 112]]}
 _SECONDS = 2  # The length of the tiny audio encoders' input.
 # What a pretrained processor has in its files. Each goes to those constructors that take it.
@@ -24,6 +32,7 @@ _ARGUMENTS = {"patch_size": 14, "image_seq_length": 16, "image_seq_len": 16, "nu
 _ARGUMENTS_BY_TYPE = {
     "(vip|video_)?llava(_next.*)?": {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1},
     "mistral3|lighton_ocr": {"spatial_merge_size": 2},
+    "llama4": {"patch_size": 14, "pixel_shuffle_ratio": 0.5},
     "aya_vision": {"img_size": 112, "patch_size": 28},
     "deepseek_vl.*|janus|ovis2|idefics2": {"num_image_tokens": 64, "image_seq_length": 64, "image_seq_len": 64},
 }
@@ -48,7 +57,7 @@ def whole_processor(kind, **parts):
     makers = {
         "image_processor": lambda: image_processor(kind),
         "video_processor": lambda: video_processor(kind),
-        "feature_extractor": _feature_extractor,
+        **dict.fromkeys(("feature_extractor", "audio_processor"), lambda: _feature_extractor(kind)),
         "tokenizer": lambda: _tokenizer_for(cls),
     }
     accepted, arguments = inspect.signature(cls.__init__).parameters, dict(_ARGUMENTS)
@@ -66,7 +75,13 @@ def token_ids(kind, processor):
             tokens = (getattr(owner, match[1], None) for owner in (processor.tokenizer, processor))
             if (token := next(filter(None, tokens), None)) is not None:
                 found[field] = processor.tokenizer.convert_tokens_to_ids(str(token))
-    return found
+    for name in ("img_patch_token", "img_context_token"):  # Where it has one, `image_token` only marks the place.
+        if hasattr(processor, name):
+            found |= dict.fromkeys(
+                found.keys() & {"image_token_id", "image_token_index"},
+                processor.tokenizer.convert_tokens_to_ids(getattr(processor, name)),
+            )
+    return {field: token for field, token in found.items() if token is not None}
 
 
 def _look_up(names, kind):
@@ -74,7 +89,7 @@ def _look_up(names, kind):
 
 
 def _shrunk(cls):
-    options = {name: value for name, value in _PIXELS.items() if hasattr(cls, name)}
+    options = {name: value for name, value in _PIXELS.items() if getattr(cls, name, None) is not None}
     for name in ("size", "crop_size"):
         size = dict(getattr(cls(), name, None) or {})
         if size and max(size.values()) < 3000:  # Larger ones bound the number of pixels, not a side.
@@ -82,8 +97,9 @@ def _shrunk(cls):
     return cls(**options)
 
 
-def _feature_extractor():
-    return transformers.WhisperFeatureExtractor(feature_size=128, chunk_length=_SECONDS)
+def _feature_extractor(kind):
+    name = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES.get(kind, "WhisperFeatureExtractor")
+    return getattr(transformers, name)(**({"feature_size": 128, "chunk_length": _SECONDS} if "Whisper" in name else {}))
 
 
 def _tokenizer_for(processor_class):
@@ -115,12 +131,24 @@ def _voxtral_processor():
     tekken = {
         "config": {"pattern": r"[\s\S]", "num_vocab_tokens": 256, "version": "v7"}
         | {"default_vocab_size": VOCAB, "default_num_special_tokens": NUM_SPECIAL},
-        "vocab": [{"rank": i, "token_bytes": base64.b64encode(bytes([i])).decode(), "token_str": None} for i in range(256)],
+        "vocab": [
+            {"rank": i, "token_bytes": base64.b64encode(bytes([i])).decode(), "token_str": None} for i in range(256)
+        ],
         "special_tokens": [{"rank": rank, "token_str": text, "is_control": True} for rank, text in enumerate(special)],
-        "audio": {"sampling_rate": 16000, "frame_rate": 12.5, "audio_encoding_config": spectrogram, "chunk_length_s": _SECONDS},
+        "audio": {
+            "sampling_rate": 16000,
+            "frame_rate": 12.5,
+            "audio_encoding_config": spectrogram,
+            "chunk_length_s": _SECONDS,
+        },
     }
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "tekken.json")).write_text(json.dumps(tekken))
-        processor = transformers.VoxtralProcessor(_feature_extractor(), transformers.MistralCommonBackend(path))
-    processor.audio_kwargs = processor.audio_kwargs | {"pad_to_multiple_of": 16000 * _SECONDS, "max_source_positions": 100 * _SECONDS}
+        processor = transformers.VoxtralProcessor(
+            _feature_extractor("voxtral"), transformers.MistralCommonBackend(path)
+        )
+    processor.audio_kwargs = processor.audio_kwargs | {
+        "pad_to_multiple_of": 16000 * _SECONDS,
+        "max_source_positions": 100 * _SECONDS,
+    }
     return processor

@@ -12,7 +12,12 @@ _FORMS = {"text": "Equal, with the whole processor", "ids": "Equal, with the ima
 
 
 def write_table(path, verdicts):
-    lines = [f"For transformers {transformers.__version__}:", "", "| Input | Equal | Refused | Untested |", "|---|---|---|---|"]
+    lines = [
+        f"For transformers {transformers.__version__}:",
+        "",
+        "| Input | Equal | Refused | Untested |",
+        "|---|---|---|---|",
+    ]
     for given, title in _INPUTS.items():
         counts = Counter(verdict.outcome for verdict in verdicts if verdict.given == given)
         lines.append(f"| {title} | {' | '.join(str(counts[outcome]) for outcome in _OUTCOMES)} |")

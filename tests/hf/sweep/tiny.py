@@ -8,8 +8,9 @@ import transformers
 
 NUM_SPECIAL, VOCAB = 128, 384  # The special tokens come first, and then one for each byte.
 WINDOW = 12
-_LAYERS, _MAX_PARAMETERS = 4, 60_000_000
+_LAYERS, _MAX_PARAMETERS = 4, 80_000_000
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "depth")
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 # The first pattern that matches the name of a positive int gives its size. `None` leaves it alone.
 _SIZES = {
@@ -27,7 +28,7 @@ _SIZES = {
     r".*(key_value|kv|key)_heads|[no]_groups|.*experts_per_tok(en)?|moe_k|moe_topk|top_k_experts": 2,
     r".*heads|n_head|(num|n_routed|num_local|moe_num)_experts|zero_expert_num|encoder_layers": 4,
     r".*(intermediate|ffn|feed_forward).*(size|dim)(_mlp)?|dff|dim_ff|d_inner": 48,
-    r".*hidden_size|d_model|n_embd|.*emb(ed|edding)?_(size|dim|proj_dim)|lru_width|projection_dim|output_dim": 64,
+    r".*hidden_size|d_model|n_embd|.*emb(ed|edding)?_(size|dim|proj_dim)|lru_width|projection_dim|.*output_dim": 64,
     r"num_nextn_predict_layers": 0,
 }
 
@@ -44,11 +45,40 @@ _SETTINGS = {
     "dory": {"layer_types": [_SLIDING, _FULL] * 2, "num_hidden_layers": 4}
     | {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots3_note_(vision|audio).*": {"adapter_in_dim": 64, "adapter_out_dim": 64, "adapter_input_size": 64},
+    "ernie4_5_vl_moe_text": {
+        "rope_parameters": {**_MROPE, "mrope_section": [3, 3, 2]},
+        "moe_intermediate_size": [48, 48],
+    },
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3": {"mm_tokens_per_image": 16},
     "gemma3n_text|gemma4(_unified)?_text": {"layer_types": [_SLIDING, _FULL] * 2, "num_kv_shared_layers": 2},
     "gemma4(_unified)?_text": {"global_head_dim": 32, "use_bidirectional_attention": "vision"},
-    "gemma4": {"vision_config": {**_VISION, "patch_size": 14, "num_key_value_heads": 4, "head_dim": 16}},
+    "gemma4": {
+        "vision_config": {**_VISION, "patch_size": 14, "num_key_value_heads": 4, "head_dim": 16},
+        "audio_config": {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "output_proj_dims": 64},
+    },
+    "gemma4_unified": {"vision_config": {"patch_size": 14, "mm_embed_dim": 64, "output_proj_dims": 64}},
+    "gemma3n": {
+        "vision_config": {"architecture": "test_resnet", "hidden_size": 96, "vocab_offset": VOCAB - 8, "vocab_size": 4},
+        "vision_soft_tokens_per_image": 16,
+    },
+    "gemma3n_audio": {"vocab_offset": VOCAB - 4, "vocab_size": 4, "conf_num_hidden_layers": 1},
+    "gemma4_unified_text": {"sliding_window": 72},  # Its images must fit the window.
+    "glmasr_encoder": {"intermediate_size": 256},
+    "granite4_vision": {
+        "downsample_rate": "4/8",
+        "deepstack_layer_map": [[-1, 0], [-2, 1]],
+        "spatial_target_layers": [2],
+    },
+    "molmo._adapter": {"vision_feature_layer": [-1, -2]},
+    "hunyuan_vl_text": {"rope_parameters": {**_MROPE, "mrope_section": [2, 2, 2, 2]}},
+    "janus_vqgan": {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 1},
+    "llama4_vision_model": {"intermediate_size": 256, "projector_input_dim": 64, "projector_output_dim": 64},
+    "qwen4_exp_text": {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    | {"indexer_budget": 8, "indexer_compress_ratio": 4},
+    "qwen2_5_omni_thinker|qwen3_omni_moe_thinker": {"vision_start_token_id": 30},
+    "ovis2": {"visual_indicator_token_ids": list(range(NUM_SPECIAL, NUM_SPECIAL + 5))},
+    "vipllava": {"vision_feature_layer": [-2, 1]},
     "glm4v_moe_text": {"rope_parameters": {**_MROPE, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": [_LINEAR, _FULL] * 2},
@@ -57,14 +87,16 @@ _SETTINGS = {
     "kolibri1_1": {"index_layers": [3], "kv_source_layers": [0, 1, 2, 3], "index_num_heads": 2},
     "lfm2(_moe)?": {"layer_types": ["conv", _FULL] * 2, "full_attn_idxs": None},
     "llama4_text": {"moe_layers": [1, 3]},
-    "llava_(next|next_video|onevision)": {"image_grid_pinpoints": [[112, 224], [224, 112]]},
+    "llava_(next|next_video|onevision)|granite4_vision": {"image_grid_pinpoints": [[112, 224], [224, 112]]},
     "longcat_flash": {"head_dim": 8, "num_hidden_layers": 4},
     "mamba2": {"num_heads": 8},
     "ministral|hunyuan_v1_.*|hunyuan_vl_text": {"head_dim": 16},
     "mistral4": {"qk_nope_head_dim": 8},
     "nemotron": {"num_key_value_heads": 2},
-    "(qwen2(_5)?_vl|qwen3_vl(_moe)?|paddleocr_vl|glm4v|glm_ocr|cosmos3_.*)_text": {"rope_parameters": _MROPE},
-    "(qwen2_5_vl|exaone4_5|ovis2_5)_vision": {"window_size": 56, "fullatt_block_indexes": [1]},
+    "(qwen2(_5)?_vl|qwen3_vl(_moe)?|paddleocr_vl|glm4v|glm_ocr|cosmos3_.*|qwen.*_omni.*)_text": {
+        "rope_parameters": _MROPE
+    },
+    "(qwen2_5_vl|qwen2_5_omni|exaone4_5|ovis2_5)_vision.*": {"window_size": 56, "fullatt_block_indexes": [1]},
     "qwen3_vl(_moe)?_vision": {"deepstack_visual_indexes": [0, 1]},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
     "voxtral_encoder": {"intermediate_size": 256},
@@ -93,7 +125,9 @@ def tiny_model(kind, auto=transformers.AutoModelForCausalLM, **changes):
                 weight.normal_(0, 0.15)
             else:
                 weight.add_(0.1 * torch.randn_like(weight))
-        if (head := model.get_output_embeddings()) is not None and head.weight is not model.get_input_embeddings().weight:
+        if (
+            head := model.get_output_embeddings()
+        ) is not None and head.weight is not model.get_input_embeddings().weight:
             head.weight[:NUM_SPECIAL] = 0  # It must not generate a placeholder.
     model.generation_config = transformers.GenerationConfig(pad_token_id=0)
     return model
@@ -103,7 +137,7 @@ def _shrunk(config):
     fields = config.to_dict()
     small, special = _fewer_layers(fields), iter(range(1, NUM_SPECIAL))
     for name, value in fields.items():
-        if name in small or value is None:
+        if name in small or (value is None and name not in _PLACEHOLDERS):
             continue
         if name in config.sub_configs:
             part = getattr(config, name)

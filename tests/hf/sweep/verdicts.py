@@ -23,15 +23,25 @@ class Verdict(NamedTuple):
 
 def list_checks():
     """Each as (type, input, the name of its auto class)."""
-    text, vision = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    text, vision = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
     found = [(kind, "text", "AutoModelForCausalLM") for kind in text]
     for auto, kinds in (
         ("AutoModelForImageTextToText", vision),
-        ("AutoModelForSeq2SeqLM", [kind for kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES if kind not in vision]),
+        (
+            "AutoModelForSeq2SeqLM",
+            [kind for kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES if kind not in vision],
+        ),
     ):
         for kind in kinds:
             config = transformers.CONFIG_MAPPING[kind]
-            takes = [name for name in ("video", "audio") if hasattr(config, f"{name}_token_id") or hasattr(config, f"{name}_token_index")]
+            takes = [
+                name
+                for name in ("video", "audio")
+                if hasattr(config, f"{name}_token_id") or hasattr(config, f"{name}_token_index")
+            ]
             found += [(kind, name, auto) for name in ["image"] * (kind in vision) + takes]
     return found
 
@@ -51,7 +61,9 @@ def run_check(trace, check):
         outcome = outcomes.get(type(error), "CRASHED")
         if trace or outcome == "CRASHED":
             traceback.print_exc()
-        reason = re.sub(r"^(request 0: )?(Engine (cannot run|takes no) [^:]*: )?", "", " ".join(str(error).split()))
+        reason = re.sub(
+            r"^(request \d: )?(Engine (cannot run|takes no) [^:]*: )?(this is \S+ and )?",
+            "",
+            " ".join(str(error).split()),
+        )
         return Verdict(kind, given, outcome, reason)
-
-

@@ -17,6 +17,7 @@ _SCENES = {
     "images": "image A, then B, then A again",
     "adapters": "two LoRA adapters in turn, and one changed under its old name",
     "windows": "reuse and memory with sliding windows",
+    "hybrid": "a model with recurrent layers, whose second turn resumes from the first",
     "repeat": "the same request three times: the first hit is not the slowest",
     "load": "requests that arrive over time, into a pool too small for them all",
 }

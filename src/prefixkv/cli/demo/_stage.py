@@ -59,6 +59,24 @@ def generate(model: Any, max_new_tokens: int, **inputs: Any) -> list[int]:
     return tokens
 
 
+def random_model(config_class: Any, **settings: Any) -> Any:
+    """A small model with random weights, for a scene whose kind of model is a large download."""
+    config = config_class(
+        vocab_size=1000,
+        hidden_size=256,
+        intermediate_size=512,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=64,
+        eos_token_id=None,
+        tie_word_embeddings=False,
+        initializer_range=0.1,  # Sharp attention, so that wrong KV would change the output.
+        **settings,
+    )
+    build: Any = transformers.AutoModelForCausalLM.from_config
+    return build(config).eval()
+
+
 def prompt_for(tokenizer: Any, context: str, question: str) -> list[int]:
     """The question comes last, so that all before it is shared."""
     if not tokenizer.chat_template:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from prefixkv.cli.demo._stage import Stage, ask, generate
+from prefixkv import Window
+from prefixkv.cli.demo._stage import Stage, ask, generate, random_model
 from prefixkv.errors import InvalidValueError
 from prefixkv.hf import Engine, Request
 
@@ -25,7 +26,7 @@ def play(arguments: argparse.Namespace) -> bool:
         stage.say("These two models are small and random, so their tokens mean nothing, but they must be the same.")
     for name, model in models.items():
         engine = stage.engine(model, None, num_blocks=4096)
-        if all(window is None for window in engine.manager.windows):
+        if not any(isinstance(kind, Window) for kind in engine.manager.groups):
             raise InvalidValueError(f"the model {name!r} has no sliding windows: try this scene without --model")
         config = model.config.get_text_config(decoder=True)
         prefix = torch.randint(config.vocab_size, (min(_PREFIX, engine.max_length // 2),)).tolist()
@@ -50,21 +51,8 @@ def _memory(engine: Engine, prompt: list[int], layers: int) -> str:
 
 
 def _random_models() -> dict[str, Any]:
-    sizes: dict[str, Any] = {
-        "vocab_size": 1000,
-        "hidden_size": 256,
-        "intermediate_size": 512,
-        "num_hidden_layers": 6,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "sliding_window": _WINDOW,
-        "eos_token_id": None,
-        "tie_word_embeddings": False,
-        "initializer_range": 0.1,  # Sharp attention, so that wrong KV would change the output.
-    }
-    build: Any = transformers.AutoModelForCausalLM.from_config
+    sizes = {"num_hidden_layers": 6, "sliding_window": _WINDOW}
     return {
-        f"Mistral, a window of {_WINDOW}": build(transformers.MistralConfig(**sizes)).eval(),
-        "Gemma 3, five window layers to a full one": build(transformers.Gemma3TextConfig(**sizes)).eval(),
+        f"Mistral, a window of {_WINDOW}": random_model(transformers.MistralConfig, **sizes),
+        "Gemma 3, five window layers to a full one": random_model(transformers.Gemma3TextConfig, **sizes),
     }

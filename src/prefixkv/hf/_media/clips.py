@@ -30,7 +30,9 @@ def copy_video(given: Any, name: str) -> tuple[NDArray[np.uint8], float | None]:
     images = [copy_image(frame, f"frame {at} of {name}").convert("RGB") for at, frame in enumerate(frames)]
     if len({image.size for image in images}) != 1:
         raise InvalidValueError(f"{name} needs at least one frame, and all of one size")
-    return np.stack(list(map(np.asarray, images))), None if fps is None else check_number(f"the frame rate of {name}", fps)
+    return np.stack(list(map(np.asarray, images))), None if fps is None else check_number(
+        f"the frame rate of {name}", fps
+    )
 
 
 def copy_audio(given: Any, name: str) -> tuple[NDArray[np.float32], int | None]:
@@ -49,24 +51,20 @@ def copy_audio(given: Any, name: str) -> tuple[NDArray[np.float32], int | None]:
     return samples.astype(np.float32), None if rate is None else check_int(f"the sampling rate of {name}", rate, 1)
 
 
-def decode_video(content: Any, name: str, video_processor: Any) -> tuple[NDArray[np.uint8], dict[str, Any]]:
-    """The frames, and the options with which the processor takes them. Of a file it keeps only those sampled."""
+def decode_video(content: Any, name: str, video_processor: Any) -> tuple[NDArray[np.uint8], VideoMetadata]:
+    """The frames that the processor would sample, and where they come from."""
     if not isinstance(content, bytes):
         frames, fps = content
-        return frames, {} if fps is None else {
-            "video_metadata": [_describe_video(len(frames), fps, *frames.shape[1:3])]
-        }
+        metadata = _sampled(video_processor, len(frames), fps, *frames.shape[1:3])
+        return frames[metadata.frames_indices], metadata
     with _opened(content, name, "video") as (container, stream):
         # Many files do not state how many frames they have.
-        count = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(stream))
-        if not count or count < stream.frames - 1:
+        packets = [packet.is_discard for packet in container.demux(stream) if packet.size]
+        if (count := packets.count(False)) == 0 or len(packets) < stream.frames - 1:
             raise ValueError(f"it is cut short, after {count} frames")
-        metadata = _describe_video(
-            count, float(stream.average_rate or stream.guessed_rate), stream.height, stream.width
-        )
-    wanted = video_processor.sample_frames(metadata=metadata) if video_processor.do_sample_frames else range(count)
-    metadata.frames_indices = indices = [int(index) for index in wanted]
-    kept: dict[int, Any] = dict.fromkeys(indices)
+        fps, size = float(stream.average_rate or stream.guessed_rate), (stream.height, stream.width)
+    metadata = _sampled(video_processor, count, fps, *size)
+    kept: dict[int, Any] = dict.fromkeys(indices := metadata.frames_indices or [])
     with _opened(content, name, "video") as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             if index in kept:  # Phones store a film on its side, with a note to turn it.
@@ -75,7 +73,7 @@ def decode_video(content: Any, name: str, video_processor: Any) -> tuple[NDArray
             raise ValueError(f"not all of its {count} frames can be decoded")
         frames = np.stack([kept[index] for index in indices])
     metadata.height, metadata.width = frames.shape[1:3]
-    return frames, {"video_metadata": [metadata], "do_sample_frames": False}
+    return frames, metadata
 
 
 def decode_audio(content: Any, name: str, rate: int) -> NDArray[np.float32]:
@@ -104,8 +102,11 @@ def _split_rate(given: Any) -> tuple[Any, Any]:
     return given if has_rate else (given, None)
 
 
-def _describe_video(count: int, fps: float, height: int, width: int) -> VideoMetadata:
-    return VideoMetadata(count, fps, width, height, duration=count / fps, frames_indices=list(range(count)))
+def _sampled(video_processor: Any, count: int, fps: float | None, height: int, width: int) -> VideoMetadata:
+    metadata = VideoMetadata(count, fps, width, height, duration=fps and count / fps)
+    indices = video_processor.sample_frames(metadata=metadata) if video_processor.do_sample_frames else range(count)
+    metadata.frames_indices = list(map(int, indices))
+    return metadata
 
 
 @contextmanager

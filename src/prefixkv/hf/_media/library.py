@@ -18,7 +18,7 @@ from prefixkv.hf._media.lru import Lru
 from prefixkv.hf._media.modalities import IMAGE, MODALITIES, Modality
 from prefixkv.hf._media.placing import Run, find_runs, share_out, without_generated
 from prefixkv.hf._media.processing import Outline, Processor
-from prefixkv.hf._media.sources import Source, read_source
+from prefixkv.hf._media.sources import Source, name_all, read_source
 from prefixkv.hf._media.support import Support
 from prefixkv.hf._media.tiles import Inputs
 from prefixkv.hf._nested import tensors_in
@@ -51,7 +51,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Item:
-    """What one call of the processor takes: a source or, if it treats them together, all of a prompt's images."""
+    """What one call of the processor takes: a source or, if it treats them together, all of a prompt's."""
 
     modality: Modality
     sources: list[Source]
@@ -62,7 +62,7 @@ class Item:
 
     @property
     def name(self) -> str:
-        return " and ".join(source.name for source in self.sources)
+        return name_all(self.sources)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Library:
         self._memory = Memory()
         self._epoch = 0  # Counts `clear`s, after which the encoder may be another.
         self._objects: dict[Modality, list[Any]] = {}  # Of the processor that filled the memory.
-        self._treats_alone: dict[tuple[str, int, bool], bool] = {}
+        self._treats_alone: dict[tuple[Modality, int, bool, str], bool] = {}
 
     def clear(self) -> None:
         """Drop what is remembered, since the model has changed. Queued items are remembered again as they run."""
@@ -106,8 +106,9 @@ class Library:
             self.forget()
             self._objects, self._treats_alone = {modality: objects}, {}
         sources = [read_source(modality, index, each) for index, each in enumerate(given)]
-        together = modality is IMAGE and len(sources) > 1 and not self._is_each_alone(settings, len(sources), is_chat)
-        items, nested, memory = [], together and is_chat, self._memory
+        nested, memory, items = is_chat and modality is IMAGE and len(sources) > 1, self._memory, []
+        together = len(sources) > 1 and not self._is_each_alone(modality, len(sources), nested, settings)
+        nested &= together
         for group in [sources] if together else [[source] for source in sources]:
             key = digest(modality.name, [source.content for source in group], nested, settings, salt)
             outline = memory.outlines.get(key) or memory.keep(key, *self.processor.process(modality, group, nested))
@@ -153,16 +154,16 @@ class Library:
         features = item.memory.features.get(key)
         if features is None:
             tokens, is_placeholder = self._excerpt(prompt.tokens, spans)
-            inputs = self._inputs(item)[tile.index] | self.support.token_types(
-                is_placeholder * item.modality.token_type
-            )
+            inputs, types = self._inputs(item)[tile.index], is_placeholder * item.modality.token_type
+            self.support.check_positions(tokens, types, item.outline.grids, inputs)
+            inputs = inputs | self.support.token_types(types)
             features = encode_tile(self._model, item.modality, item.name, tokens, is_placeholder, inputs)
             item.memory.features.put(key, features, features.nbytes)
         return features
 
-    def _is_each_alone(self, settings: str, count: int, nested: bool) -> bool:
-        if (key := (settings, count, nested)) not in self._treats_alone:
-            self._treats_alone[key] = self.processor.treats_images_alone(count, nested)
+    def _is_each_alone(self, modality: Modality, count: int, nested: bool, settings: str) -> bool:
+        if (key := (modality, count, nested, settings)) not in self._treats_alone:
+            self._treats_alone[key] = self.processor.treats_each_alone(modality, count, nested)
         return self._treats_alone[key]
 
     def _find_shares(

@@ -19,12 +19,11 @@ from prefixkv.hf._media.clips import decode_audio, decode_video
 from prefixkv.hf._media.images import decode_image
 from prefixkv.hf._media.modalities import AUDIO, IMAGE, TOKEN_TYPE_ARGUMENTS, VIDEO, Modality
 from prefixkv.hf._media.placing import find_runs
-from prefixkv.hf._media.sources import Source
+from prefixkv.hf._media.sources import Source, name_all
 from prefixkv.hf._media.tiles import Inputs, image_length, split_image, usual_image_length
 from prefixkv.hf._patches import find_foreign_methods
 
 _OF_THE_TEXT = {"input_ids", "attention_mask", "labels", *TOKEN_TYPE_ARGUMENTS}
-_TRIAL_SIZE = 1344, 896  # Large enough to be split into tiles, where a processor does that.
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,8 @@ class Processor:
         self._config, self._processor = model.config, processor
         forwards = (inspect.signature(each.forward).parameters for each in (model, model.base_model))
         self._accepted = {name for parameters in forwards for name in parameters} - _OF_THE_TEXT
+        rope_index = getattr(model.base_model, "get_rope_index", None)
+        self._for_positions = set(inspect.signature(rope_index).parameters if rope_index else ())
 
     def marker(self, modality: Modality) -> str | None:
         """The text that stands for one source in a prompt, before the processor expands it."""
@@ -68,29 +69,34 @@ class Processor:
         return objects, repr([item for part in parts for item in vars(part).items() if not callable(item[1])])
 
     def process(self, modality: Modality, sources: list[Source], nested: bool) -> tuple[Outline, list[Inputs]]:
-        """`nested` gives images as one prompt's list, as a chat template does. Only images come several at a time."""
-        name, part = " and ".join(source.name for source in sources), self._preprocessor(modality)
+        """`nested` gives images as one prompt's list, as a chat template does."""
+        part = self._preprocessor(modality)
         try:
             if modality is IMAGE:
                 images = [decode_image(source.content, source.name) for source in sources]
-                output = self._call(IMAGE, [images] if nested else images, len(images))
+                output = self._call(IMAGE, [images] if nested else images, len(sources))
             elif modality is VIDEO:
-                frames, options = decode_video(sources[0].content, name, part)
-                output = self._call(VIDEO, [frames], **options)
+                frames, metadata = map(list, zip(*(decode_video(each.content, each.name, part) for each in sources)))
+                output = self._call(VIDEO, frames, len(sources), video_metadata=metadata, do_sample_frames=False)
             else:
-                output = self._process_audio(decode_audio(sources[0].content, name, part.sampling_rate), part)
+                clips = [decode_audio(source.content, source.name, part.sampling_rate) for source in sources]
+                output = self._process_audio(clips, part)
             return self._outline(modality, output)
         except PrefixKVError:
             raise
         except (ValueError, TypeError, LookupError, OSError, RuntimeError) as error:
-            raise InvalidValueError(f"{name} cannot be processed: {error}") from error
+            raise InvalidValueError(f"{name_all(sources)} cannot be processed: {error}") from error
 
-    def treats_images_alone(self, count: int, nested: bool) -> bool:
-        """Whether each of `count` images becomes what it would alone. LLaVA-OneVision splits only a lone one."""
-        if self.marker(IMAGE) is None:
+    def treats_each_alone(self, modality: Modality, count: int, nested: bool) -> bool:
+        """Whether each of `count` sources becomes what it would alone. Some processors number them, or split only a
+        lone image into tiles."""
+        if self.marker(modality) is None:
             return True
-        image = Source("a trial image", Image.new("RGB", _TRIAL_SIZE, "grey"))
-        alone, together = (self.process(IMAGE, [image] * n, nested and n > 1)[0] for n in (1, count))
+        trial = Source("a trial", _trial_content(modality))
+        try:
+            alone, together = (self.process(modality, [trial] * n, nested and n > 1)[0] for n in (1, count))
+        except InvalidValueError:
+            return False  # Together is always right, and only shares less.
         return together.replacements == alone.replacements * count
 
     def expand(self, text: str, replacements: dict[Modality, list[str]]) -> str:
@@ -114,23 +120,21 @@ class Processor:
             f"{modality.name} input needs the model's processor: give Engine one from AutoProcessor"
         )
 
-    def _process_audio(self, samples: Any, extractor: Any) -> Any:
-        def process(samples: Any) -> Any:
+    def _process_audio(self, clips: list[Any], extractor: Any) -> Any:
+        def process(clips: list[Any]) -> Any:
             if _mistral.writes_chats(getattr(self._processor, "tokenizer", None)):
-                return _mistral.process_audio(self._processor, samples, extractor.sampling_rate)
-            return self._call(AUDIO, [samples], sampling_rate=extractor.sampling_rate)
+                return _mistral.process_audio(self._processor, clips, extractor.sampling_rate)
+            return self._call(AUDIO, clips, len(clips), sampling_rate=extractor.sampling_rate)
 
-        output, limit = process(samples), getattr(extractor, "n_samples", None)
-        if limit and len(samples) > limit:
-            start = self._inputs(process(samples[:limit]))
+        output, limit = process(clips), getattr(extractor, "n_samples", None)
+        if limit and max(map(len, clips)) > limit:
+            start = self._inputs(process([samples[:limit] for samples in clips]))
             if all(np.shape(start[name]) == np.shape(value) for name, value in self._inputs(output).items()):
                 seconds = limit / extractor.sampling_rate
-                raise ValueError(
-                    f"the processor would drop all after its first {seconds:g} seconds, so cut it in pieces"
-                )
+                raise ValueError(f"the processor would drop all after {seconds:g} seconds, so cut it into pieces")
         return output
 
-    def _call(self, modality: Modality, media: list[Any], count: int = 1, **options: Any) -> Any:
+    def _call(self, modality: Modality, media: list[Any], count: int, **options: Any) -> Any:
         """The output, with its tensors as torch's."""
         if (marker := self.marker(modality)) is None:
             return self._preprocessor(modality)(media, return_tensors="pt", **options)
@@ -161,8 +165,16 @@ class Processor:
             tokenizer = self._processor.tokenizer
             if replacements and tokenizer.encode("\n".join(replacements), add_special_tokens=False) != ids[0].tolist():
                 replacements = []  # It does more to a text than to replace the markers.
-        grids = {name: value for name, value in inputs.items() if "grid" in name}
+        grids = {name: value for name, value in inputs.items() if "grid" in name or name in self._for_positions}
         return Outline(replacements, runs, [digest(tile) for tile in tiles], grids), tiles
+
+
+def _trial_content(modality: Modality) -> Any:
+    if modality is IMAGE:
+        return Image.new("RGB", (1344, 896), "grey")  # Large enough to be split into tiles.
+    if modality is VIDEO:
+        return np.full((32, 112, 112, 3), 128, np.uint8), 16.0
+    return np.sin(np.arange(16000, dtype=np.float32)), None
 
 
 def _bare_modality(part: Any) -> Modality | None:

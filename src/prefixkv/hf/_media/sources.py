@@ -35,3 +35,7 @@ def read_source(modality: Modality, index: int, given: Any) -> Source:
         return Source(name, Path(os.path.expanduser(given)).read_bytes())
     except (OSError, ValueError) as error:
         raise InvalidValueError(f"{name} cannot be read: {error}") from error
+
+
+def name_all(sources: list[Source]) -> str:
+    return " and ".join(source.name for source in sources)

@@ -39,18 +39,18 @@ class Support:
         self._refusals: dict[Modality, str] = {}
         for modality in MODALITIES:
             if (placeholder := modality.placeholder(model.config)) is None or model.get_decoder() is model:
-                self._refusals[modality] = f"it has no placeholder token for {modality.name} input"
+                self._refusals[modality] = "it has no placeholder token for that"
             elif has_processor:
                 try:
                     self._read_masks(probe, modality, placeholder)
                     self.positions(np.arange(len(_RUNS)), np.zeros(len(_RUNS), np.int64), {})
                 except InvalidValueError as error:
-                    self._refusals[modality] = str(error)
+                    self._refusals[modality] = str(error).removeprefix(f"Engine cannot run {type(model).__name__}: ")
 
     def check(self, modality: Modality) -> None:
         if reason := self._refusals.get(modality):
             kind = self._model.config.model_type
-            raise InvalidValueError(f"Engine takes no {modality.name} input for this model, a {kind}: {reason}")
+            raise InvalidValueError(f"Engine takes no {modality.name} input: this is {kind}, and {reason}")
 
     def is_atomic(self, modality: Modality, length: int) -> bool:
         """Whether a run of `length` placeholders attends both ways. Raises if it is too long for that."""
@@ -71,14 +71,25 @@ class Support:
                 found = model._prepare_position_ids_for_generation(ids, given)
             positions = np.asarray(found.cpu(), np.int64).reshape(-1, len(tokens))
         except (ValueError, TypeError, LookupError, AttributeError, RuntimeError, StopIteration) as error:
-            raise InvalidValueError(f"its positions cannot be derived ({type(error).__name__}: {error})") from error
+            raise InvalidValueError(
+                f"the model's positions cannot be derived ({type(error).__name__}: {error})"
+            ) from error
         # That method is private, so check what it gave. The text before any media is shared with plain prompts.
         first = int(types.argmax()) if types.any() else len(tokens)
         if (positions[:, :first] != np.arange(first)).any():
-            raise InvalidValueError("the text before its media does not have the positions of plain text")
-        if grids and hasattr(model.base_model, "get_rope_index") and len(positions) == 1:
-            raise InvalidValueError("this release of transformers derives its multimodal positions in a new way")
+            raise InvalidValueError(
+                "the model moves the positions of the text before its media, which plain prompts share"
+            )
+        if types.any() and hasattr(model.base_model, "get_rope_index") and len(positions) == 1:
+            raise InvalidValueError("this release of transformers derives multimodal positions in a new way")
         return None if (positions == np.arange(len(tokens))).all() else positions
+
+    def check_positions(self, tokens: Tensor, types: Tensor, grids: Inputs, inputs: Inputs) -> None:
+        """Raise unless a tile's `grids` give the same positions as all of its `inputs`."""
+        row = tokens.numpy(force=True), types.numpy(force=True)
+        ours, theirs = self.positions(*row, grids), self.positions(*row, inputs)
+        if not np.array_equal(np.asarray(ours), np.asarray(theirs)):
+            raise InvalidValueError("the model's positions depend on more of the processor's output than its grids")
 
     def _read_masks(self, probe: Probe, modality: Modality, placeholder: int) -> None:
         run = torch.tensor(_RUNS, device=self._model.device)
