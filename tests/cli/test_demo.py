@@ -96,6 +96,11 @@ def test_windows(demo):
     assert re.findall(r"(\d+)% of what full", output) == ["7", "7", "23", "23"]
 
 
+def test_hybrid(demo):
+    output = demo("hybrid")
+    assert hits(output) == [0, 1984, 2016] and output.count("output agrees with model.generate") == 3
+
+
 def test_images(demo, tmp_path):
     vlm = Idefics()
     vlm.model.save_pretrained(tmp_path)
@@ -109,6 +114,7 @@ def test_bad_choices_are_one_line(demo, folder, tmp_path):
     assert "cannot load the model" in demo("--model", tmp_path, code=2)
     assert "cannot load the model" in demo("images", "--model", folder, code=2)
     assert "no sliding windows" in demo("windows", "--model", folder, code=2)
+    assert "no recurrent layers" in demo("hybrid", "--model", folder, code=2)
     assert "takes no --file" in demo("windows", "--file", "notes.txt", code=2)
     assert "is empty" in demo("--question", " ", code=2)
     assert "no room" in demo("--model", folder, "--question", "Why? " * 200, code=2)

@@ -1,5 +1,6 @@
 """Reuse, chunks, preemption and limits."""
 
+import io
 import random
 
 import numpy as np
@@ -134,3 +135,24 @@ with event.install_recorder("numba:compiler_lock") as recorder:  # Loading from 
 print(len(recorder.buffer), engine.manager.stats().cached_tokens > 0)
 """
     assert python(script).split() == ["0", "True"]
+
+
+@pytest.mark.parametrize(
+    ("is_terminal", "progress", "count", "delay", "shows"),
+    [
+        (True, None, 3, 0, True),
+        (False, True, 3, 60, True),
+        (False, None, 3, 0, False),
+        (True, False, 3, 0, False),
+        (True, None, 1, 0, False),
+        (True, None, 3, 60, False),
+    ],
+)
+def test_a_long_batch_shows_its_progress_on_a_terminal(model, monkeypatch, is_terminal, progress, count, delay, shows):
+    engine, screen = small_engine(model), io.StringIO()
+    screen.isatty = lambda: is_terminal
+    monkeypatch.setattr("sys.stderr", screen)
+    monkeypatch.setattr("prefixkv.hf._progress._DELAY_SECONDS", delay)
+    engine.generate([Request(tokens(9, seed), max_new_tokens=4) for seed in range(count)], progress=progress)
+    assert ("/3 " in screen.getvalue()) == bool(screen.getvalue()) == shows
+    assert not progress or ("3/3" in screen.getvalue() and "12 tokens" in screen.getvalue())

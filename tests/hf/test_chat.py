@@ -70,3 +70,28 @@ def test_a_final_assistant_message_is_continued_or_closed_as_asked_and_otherwise
     for prompt in (chat[:1], "Because"):
         with pytest.raises(InvalidValueError, match="continue_final_message needs"):
             prompt_of(TEMPLATE, prompt, continue_final_message=True)
+
+
+def weather(city: str):
+    """Tell the weather.
+
+    Args:
+        city: where.
+    """
+
+
+def test_tools_and_other_arguments_reach_the_template_or_are_refused(prompt_of):
+    chat, schema = [{"role": "user", "content": "Why?"}], {"type": "function", "function": {"name": "search"}}
+    with_tools = "{% for t in tools or [] %}{{ t.function.name }},{% endfor %}{{ mood }}" + template(STRING)
+    shown = prompt_of(with_tools, chat, tools=[schema, weather], chat_template_kwargs={"mood": "calm "})
+    assert shown == "search,weather,calm user:Why?<end>assistant:"
+    assert prompt_of(None, chat, chat_template_kwargs={"chat_template": "{{ messages[0].content }}"}) == "Why?"
+    assert prompt_of(TEMPLATE, chat, chat_template_kwargs={"add_generation_prompt": False}) == "user:Why?<end>"
+    for prompt, options, message in [
+        (chat, {"tools": [schema]}, "does not show tools"),
+        (chat, {"chat_template_kwargs": {"documents": [{"text": "A"}]}}, "does not show documents"),
+        (chat, {"chat_template_kwargs": {"tools": [schema]}}, "give it to Request itself"),
+        ("Why?", {"tools": [schema]}, "tools needs chat messages"),
+    ]:
+        with pytest.raises(InvalidValueError, match=message):
+            prompt_of(TEMPLATE, prompt, **options)

@@ -1,6 +1,7 @@
 """Images: the same placeholders with other pixels must miss, and the same pixels must hit without the tower."""
 
 import gc
+import os
 import weakref
 
 import numpy as np
@@ -13,9 +14,11 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from prefixkv import InvalidValueError, PrefixKVError
-from prefixkv.hf import Engine, Request, _vision
+from prefixkv.hf import Engine, Request
+from prefixkv.hf._media import library
 from tests.hf.helpers import SIZES, assert_idle, expected, run, small_engine, tokens
 from tests.hf.lora import lora, shake
+from tests.hf.sweep import checks
 from tests.hf.vlm import IMAGE, Idefics, count_calls
 
 START, END, VIDEO = 258, 259, 260
@@ -83,8 +86,8 @@ def test_what_is_remembered_of_an_image_obeys_salts_clear_and_the_switch(vlm):
 @pytest.mark.parametrize("split", [False, True])
 def test_mixed_batches_in_chunks_and_a_small_pool(split, remembers, monkeypatch):
     if not remembers:
-        monkeypatch.setattr(_vision, "_PIXEL_BYTES", 0)
-        monkeypatch.setattr(_vision, "_FEATURE_BYTES", 0)
+        monkeypatch.setattr(library, "_INPUT_BYTES", 0)
+        monkeypatch.setattr(library, "_FEATURE_BYTES", 0)
     vlm = Idefics(split=split)
     cases = [(ONE, [A]), ("Look at nothing.", []), (TWO, [WIDE, B]), (ONE, [B]), ("<image><image>", [C, C])]
     answers = [vlm.expected(*case) for case in cases]
@@ -161,11 +164,15 @@ def test_a_hook_on_the_tower_is_not_answered_from_old_embeddings_even_in_the_mid
 
 
 @pytest.mark.parametrize("is_running", [False, True])
-def test_nothing_of_a_tenant_is_left_after_invalidate_even_if_its_kv_was_evicted(vlm, is_running):
-    made = []
-    vlm.model.model.connector.register_forward_hook(
-        lambda m, args, out: made.append(weakref.ref(out.untyped_storage()))
-    )
+def test_nothing_of_a_tenant_is_left_after_invalidate_even_if_its_kv_was_evicted(vlm, is_running, monkeypatch):
+    made, encode = [], library.encode_tile
+
+    def watched(*arguments):
+        features = encode(*arguments)
+        made.append(weakref.ref(features.of_all_rows["inputs_embeds"].untyped_storage()))
+        return features
+
+    monkeypatch.setattr(library, "encode_tile", watched)
     engine = vlm.engine(num_blocks=12, max_step_tokens=12)
     engine.submit(Request(ONE, [A], salt="tenant", max_new_tokens=1))
     engine.step()
@@ -235,6 +242,29 @@ def test_every_form_of_one_image_hits(vlm, tmp_path):
     assert [run(engine, chat(**image)).num_cached for image in ({"image": A}, {"path": forms[0]})] == [36, 36]
     with pytest.raises(InvalidValueError, match="both"):
         run(engine, chat(image=A), images=[B])
+
+
+def test_a_file_that_was_seen_is_not_decoded_again_until_its_bytes_change(vlm, tmp_path, monkeypatch):
+    engine, path, opened, own_open = vlm.engine(), tmp_path / "a.bmp", [], Image.open
+    monkeypatch.setattr(Image, "open", lambda file: opened.append(1) or own_open(file))
+    for image, hit, count in ((A, 0, 1), (A, 32, 1), (B, 8, 2)):
+        image.save(path)
+        os.utime(path, (0, 0))  # Neither its size nor its time tells.
+        result = run(engine, ONE, images=[path])
+        assert (result.num_cached, len(opened), result.token_ids) == (hit, count, vlm.expected(ONE, [image]))
+
+
+def test_a_bare_image_processors_images_may_touch_or_stand_beside_a_generated_placeholder(monkeypatch):
+    monkeypatch.setattr(checks.processors, "whole_processor", None)
+    case = checks.Case("llava", transformers.AutoModelForImageTextToText, "image")
+    engine, token = Engine(case.model, case.processor), case.model.config.image_token_id
+    ids, inputs = [200, *[token] * 128, 201], case.processor(images=[A, B], return_tensors="pt")
+    [result] = engine.generate([checks.ask(ids, images=[A, B])])
+    checks.compare("", result, checks.reference(case.model, ids, **inputs))
+    assert run(engine, [*ids, token, 202], images=[A, B]).num_cached == 128
+    for wrong, images, message in ((ids[:-2], [A, B], r"need runs of \[64, 64\]"), (ids, [A], "64 embeddings for 128")):
+        with pytest.raises(InvalidValueError, match=message):
+            run(engine, wrong, images=images)
 
 
 def test_an_image_that_cannot_be_read_is_named(vlm, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import cached_property
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from prefixkv.hf import Engine
 from tests.hf.helpers import SIZES, expected, run, run_all, small_engine, tiny, tokens
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-UNCHUNKED = {"attention_chunk_size": None, "no_rope_layers": [0, 0]}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 32, "v_head_dim": 32}
 
 
@@ -38,11 +38,8 @@ def test_architectures_equal_transformers(kind, changes):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("mamba", {}, "recurrent|linear_attention"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
-        ("llama4_text", {**EXPERTS, "intermediate_size_mlp": 32}, "chunked"),
-        ("llama4_text", {**EXPERTS, **UNCHUNKED, "intermediate_size_mlp": 32}, "scales queries by their row"),
-        ("llama", {"num_kv_shared_layers": 1}, "share KV"),
+        ("rwkv", {}, "AttentionInterface"),
+        ("deepseek_v32", {**LATENT, "num_key_value_heads": 4}, "sparse attention"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("bloom", {}, "AttentionInterface"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal"),
@@ -58,15 +55,28 @@ def test_what_cannot_run_is_refused_with_the_reason(kind, changes, reason):
     assert model.config._attn_implementation == "eager"
 
 
-def test_other_vision_models_run_on_text_only():
+def test_a_vision_model_runs_on_text_without_a_processor():
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Gemma3Config(text_config={**SIZES, "sliding_window": 6}, vision_config=vision)
     torch.manual_seed(0)
     model = transformers.Gemma3ForConditionalGeneration(config).eval()
     engine = small_engine(model)
     assert run(engine, tokens(25)).token_ids == expected(model, tokens(25))
-    with pytest.raises(InvalidValueError, match="this is gemma3"):
+    with pytest.raises(InvalidValueError, match="AutoProcessor"):
         run(engine, tokens(25), images=["cat.png"])
+
+
+def test_a_model_that_scales_by_position_is_refused_if_the_cache_does_not_reach_it(monkeypatch):
+    monkeypatch.setattr("prefixkv.hf._cache_users._find_cache_parameter", lambda cls: None)
+    with pytest.raises(InvalidValueError, match="scales queries by their row"):
+        small_engine(tiny("llama4_text", **EXPERTS, intermediate_size_mlp=32, no_rope_layers=[1, 0]))
+
+
+def test_a_cached_property_is_no_change_to_the_model(model, monkeypatch):
+    monkeypatch.setattr(type(model.model.norm), "twice", lazy := cached_property(lambda self: 2), raising=False)
+    lazy.__set_name__(None, "twice")
+    name = small_engine(model).manager.model
+    assert model.model.norm.twice == 2 and small_engine(model).manager.model == name
 
 
 @pytest.mark.parametrize("part", ["mlp", "self_attn.q_proj"])

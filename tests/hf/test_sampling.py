@@ -6,11 +6,19 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    NoRepeatNGramLogitsProcessor,
+    PrefixConstrainedLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-from prefixkv import InvalidValueError, Prompt
+from prefixkv import InvalidTypeError, InvalidValueError, Prompt
 from prefixkv.hf import Request
-from prefixkv.hf._sampling import Sampler
+from prefixkv.hf._sampling import Sampler, choose
 from prefixkv.hf._speculation import propose
 from tests.hf.helpers import assert_idle, expected, record_steps, run, run_all, small_engine, tiny, tokens
 
@@ -33,7 +41,7 @@ def test_samples_follow_the_distribution_of_transformers(options, warpers):
         scores = warper(None, scores)
     probabilities = scores[0].softmax(0)
     sampler = Sampler(Request([1], temperature=0.7, **options), Prompt([1]), 1.0, 0, 0)
-    counts = Counter(sampler.choose(logits) for _ in range(3000))
+    counts = Counter(choose([sampler] * 3000, logits[None], [0] * 3000))
     assert all(probabilities[token] > 0 for token in counts)
     assert max(abs(counts[token] / 3000 - p) for token, p in enumerate(probabilities.tolist())) < 0.03
 
@@ -173,3 +181,59 @@ def test_drafts_that_do_not_fit_are_given_up():
     model = tiny("mistral", vocab_size=6, sliding_window=6)
     engine = small_engine(model, draft_tokens=16, num_blocks=3)
     assert run_all(engine, [[1] * 20], 40) == [expected(model, [1] * 20, 40)]
+
+
+def test_seeds_give_the_samples_of_the_first_release_in_one_mixed_batch(model):
+    everything = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3}
+    cases = [
+        ({}, [67, 106, 32, 191, 226, 75, 173, 239]),
+        ({"top_k": 5}, [49, 22, 6, 237, 219, 90, 171, 235]),
+        ({"top_p": 0.7}, [63, 150, 44, 163, 189, 83, 141, 234]),
+        ({"temperature": 0}, expected(model, tokens(9))),
+        ({"min_p": 0.1}, [55, 226, 40, 226, 191, 131, 173, 226]),
+        (everything, [55, 185, 52, 184, 254, 91, 163, 240]),
+    ]
+    requests = [Request(tokens(9), max_new_tokens=8, seed=7, **{"temperature": 0.8, **each}) for each, _ in cases]
+    assert [result.token_ids for result in small_engine(model).generate(requests)] == [ids for _, ids in cases]
+
+
+def test_logits_processors_act_as_in_generate_and_on_their_own_request_only(model):
+    prompt, calls = tokens(5) * 4, []
+
+    def note(ids, scores):
+        calls.append(ids[0].tolist())
+        return scores
+
+    def constraints():
+        return [
+            PrefixConstrainedLogitsProcessor(lambda _, ids: list(range(len(ids) % 3, 272, 3)), 1),
+            NoRepeatNGramLogitsProcessor(1),
+        ]
+
+    answer = expected(model, prompt, 12, logits_processor=LogitsProcessorList(constraints()), repetition_penalty=1.2)
+    engine = small_engine(model, draft_tokens=3)
+    bound = Request(prompt, max_new_tokens=12, repetition_penalty=1.2, logits_processors=[*constraints(), note])
+    results = engine.generate([bound, Request(prompt, max_new_tokens=12)])
+    assert [result.token_ids for result in results] == [answer, expected(model, prompt, 12)]
+    assert calls == [prompt + answer[:count] for count in range(12)]
+    sampled = run(engine, prompt, 12, temperature=5, logits_processors=constraints())
+    assert [token % 3 for token in sampled.token_ids] == [length % 3 for length in range(20, 32)]
+
+
+@pytest.mark.parametrize(
+    ("processor", "error", "message"),
+    [
+        (lambda ids, scores: 1 / 0, ZeroDivisionError, "division"),
+        (lambda ids, scores: None, InvalidTypeError, r"return scores of \[1, 272\]"),
+        (lambda ids, scores: scores - torch.inf, InvalidValueError, "ruled out every token"),
+    ],
+)
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_logits_processor_that_fails_fails_only_its_request(model, processor, error, message, temperature):
+    engine = small_engine(model)
+    alone = run(engine, tokens(9), temperature=1, seed=0).token_ids
+    engine.submit(Request(tokens(9), temperature=temperature, logits_processors=[processor]))
+    assert run(engine, tokens(9), temperature=1, seed=0).token_ids == alone
+    with pytest.raises(error, match=message):
+        engine.step()
+    assert_idle(engine)

@@ -129,10 +129,10 @@ def sample(modality, seed):
 class Case:
     """A type's model, with its whole processor if that works in these sizes, or else its image processor and ids."""
 
-    def __init__(self, kind, auto, modality, **parts):
+    def __init__(self, kind, auto, modality):
         self.modality, self.argument = modality, _ARGUMENTS[modality]
         try:
-            self.processor, self.is_whole = processors.whole_processor(kind, **parts), True
+            self.processor, self.is_whole = processors.whole_processor(kind), True
             self.model = tiny_model(kind, auto, **processors.token_ids(kind, self.processor))
             self.prepare([0], "")
         except Exception:
@@ -142,8 +142,10 @@ class Case:
             self.model = tiny_model(kind, auto)
 
     def prepare(self, seeds, question="Say what it is, and say it in a few words."):
-        """A request with one piece of media for each seed, its prompt's ids, and the answer that it must get."""
-        media = [sample(self.modality, seed) for seed in seeds]
+        return self.prepare_with([sample(self.modality, seed) for seed in seeds], question)
+
+    def prepare_with(self, media, question="What is it?"):
+        """A request with these media, its prompt's ids, and the answer that it must get."""
         prompt, inputs = (self._with_text if self.is_whole else self._with_ids)(media, question)
         ids = inputs.pop("input_ids")[0].tolist()
         accepted = {*inspect.signature(self.model.forward).parameters, "mm_token_type_ids"}
@@ -202,14 +204,14 @@ class Case:
         return ids, inputs
 
 
-def check_media(kind, auto, modality, **parts):
+def check_media(kind, auto, modality):
     """A, B, A again, and a batch in chunks with both in one prompt. Returns the form that the prompts had."""
     with _as(NoReference, Exception):
         model = tiny_model(kind, auto)
     with _as(Refused, InvalidValueError):  # Such a refusal needs no reference, which a processor may fail to give.
         Engine(model, **_OPTIONS)._runner.library.support.check(next(m for m in MODALITIES if m.name == modality))
     with _as(NoReference, Exception):
-        case = Case(kind, auto, modality, **parts)
+        case = Case(kind, auto, modality)
         a, b = case.prepare([2]), case.prepare([3])
         both = b
         with suppress(ValueError):  # Some processors take one at a time.

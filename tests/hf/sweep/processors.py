@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -18,6 +19,7 @@ from transformers.models.auto import (
 )
 from transformers.utils import is_torchvision_available
 
+from tests.hf.sweep.frames import PlainVideoProcessor
 from tests.hf.sweep.tiny import NUM_SPECIAL, VOCAB
 
 _RELATIVES = {"glm_ocr": "glm46v", "glmga": "glm46v", "cosmos3_omni": "qwen3_vl", "fast_vlm": "llava"}
@@ -45,12 +47,13 @@ def image_processor(kind):
 
 
 def video_processor(kind):
+    if not is_torchvision_available():
+        return PlainVideoProcessor()
     name = _look_up(video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES, kind)
     return _shrunk(getattr(transformers, name["torchvision"] if isinstance(name, dict) else name))
 
 
-def whole_processor(kind, **parts):
-    """`parts` replace those that it would build."""
+def whole_processor(kind):
     if kind == "voxtral":
         return _voxtral_processor()
     cls = getattr(transformers, _look_up(processing_auto.PROCESSOR_MAPPING_NAMES, kind))
@@ -63,8 +66,10 @@ def whole_processor(kind, **parts):
     accepted, arguments = inspect.signature(cls.__init__).parameters, dict(_ARGUMENTS)
     for pattern, more in _ARGUMENTS_BY_TYPE.items():
         arguments |= more if re.fullmatch(pattern, kind) else {}
-    parts |= {name: make() for name, make in makers.items() if name in accepted and name not in parts}
-    return cls(**parts, **{name: value for name, value in arguments.items() if name in accepted})
+    parts = {name: make() for name, make in makers.items() if name in accepted}
+    # The stand-in for a video processor is of no class that transformers knows.
+    with mock.patch.object(cls, "check_argument_for_proper_class"):
+        return cls(**parts, **{name: value for name, value in arguments.items() if name in accepted})
 
 
 def token_ids(kind, processor):

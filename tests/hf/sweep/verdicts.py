@@ -48,11 +48,11 @@ def list_checks():
 
 def run_check(trace, check):
     kind, given, auto = check
-    warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             auto = getattr(transformers, auto)
             detail = checks.check_text(kind, auto) if given == "text" else checks.check_media(kind, auto, given)
         return Verdict(kind, given, "equal", detail)
