@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS ?= .venv-peers
+MODELS ?= .venv-models
 
-.PHONY: demo test lint long-run peers
+.PHONY: demo test lint long-run models peers
 
 demo: $(VENV)/installed
 	$(BIN)/prefixkv demo $(ARGS)
@@ -19,6 +20,15 @@ lint: $(VENV)/installed
 
 long-run: $(VENV)/installed
 	$(BIN)/python -m tests.core.machine.long_run --steps 1000000
+
+models: $(MODELS)/installed
+	$(MODELS)/bin/python -m tests.hf.sweep $(or $(ARGS),--table docs/models.md)
+
+# Many processors need torchvision, which brings its own release of torch.
+$(MODELS)/installed: pyproject.toml
+	$(PYTHON) -m venv $(MODELS)
+	$(MODELS)/bin/pip install -e ".[dev]" torchvision timm num2words
+	touch $@
 
 peers:
 	PYTHON=$(PYTHON) benchmarks/setup_peers.sh $(PEERS)

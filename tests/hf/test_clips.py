@@ -71,14 +71,17 @@ def test_a_second_question_on_a_file_skips_decoding_encoder_and_prefill_until_th
 def test_an_image_and_a_video_in_one_chat_beside_a_generated_placeholder():
     case = case_of("qwen3_vl")
     processor, (frames, fps), image = case.processor, sample("video", 2), sample("image", 3)
-    processor.chat_template = "{% for p in messages[0].content %}{{ p.text or '<|vision_start|><|' + p.type + '_pad|><|vision_end|>' }}{% endfor %}"
+    processor.chat_template = (
+        "{% for p in messages[0].content %}{{ p.text or '<|vision_start|><|' + p.type + '_pad|><|vision_end|>' }}"
+        "{% endfor %}"
+    )
     parts = [{"type": "video", "video": (list(map(Image.fromarray, frames)), fps)}, {"type": "image", "image": image}]
     chat = [{"role": "user", "content": [*parts, {"type": "text", "text": "Same?"}]}]
     metadata = [transformers.video_utils.VideoMetadata(len(frames), fps)]
     text = processor.apply_chat_template(chat)
     inputs = dict(processor(text=text, images=[image], videos=[frames], video_metadata=metadata, return_tensors="pt"))
     ids, stray = inputs.pop("input_ids")[0].tolist(), [200, processor.image_token_id, 201]
-    del inputs["video_metadata"]
+    inputs.pop("video_metadata", None)
     results = Engine(case.model, processor).generate([ask(stray), ask(chat)])
     assert results[1].prompt_token_ids == ids
     compare("", results[0], reference(case.model, stray))
@@ -136,7 +139,8 @@ def test_audio_comes_as_one_channel_at_the_processors_rate(tmp_path, name, subty
         soundfile.write(tmp_path / name, np.tile(tone(rate)[:, None], channels), rate, subtype)
         content = (tmp_path / name).read_bytes()
     found = decode_audio(content, name, 16000)
-    assert abs(len(found) - 16000) < 200 and np.abs(found[:15000] - tone(16000)[:15000]).mean() < 0.02
+    assert 0 <= len(found) - 16000 < (400 if subtype == "VORBIS" else 2)  # Its last packet is padded.
+    assert np.abs(found[:15000] - tone(16000)[:15000]).mean() < 0.02
 
 
 def test_a_clip_that_cannot_be_read_is_named(tmp_path):

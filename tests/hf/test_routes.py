@@ -1,12 +1,12 @@
-"""One type for each route of the engine: it equals `model.generate`, and would not if the route lost what it carries."""
+"""One type for each route of the engine: it equals `model.generate`, and would not if the route lost its load."""
 
 import pytest
 import torch
 import transformers
 
 from prefixkv import InvalidValueError
-from prefixkv.hf import _attention, _cache_users, _recurrent
-from prefixkv.hf._media import features, library, rows
+from prefixkv.hf import _attention, _cache_users, _media_rows, _recurrent
+from prefixkv.hf._media import features, library
 from prefixkv.pool import KVPool
 from tests.hf.sweep import checks, table, verdicts
 from tests.hf.sweep.checks import Wrong, check_media, check_text
@@ -19,7 +19,7 @@ def unchecked(monkeypatch):
     """The constructor would find most of these faults itself, and refuse the model."""
 
     def one_step(model, configs, shape, forward):
-        pool = shape.new_pool(num_blocks=64, max_running=1)
+        pool = shape.new_pool(num_blocks=256, max_running=1)
         manager = pool.new_manager()
         with manager.open([200]) as sequence, manager.plan([sequence]) as step:
             forward(pool, step.layout)
@@ -108,7 +108,7 @@ def drop_two_way_mask(monkeypatch):
 
 
 def drop_media_positions(monkeypatch):
-    monkeypatch.setattr(rows.MediaRows, "_add_positions", lambda *_: None)
+    monkeypatch.setattr(_media_rows.MediaRows, "_add_positions", lambda *_: None)
 
 
 def process_each_alone(monkeypatch):
@@ -119,7 +119,7 @@ def process_each_alone(monkeypatch):
     ("kind", "modality", "fault"),
     [
         ("llava", "image", drop_features),
-        ("mistral3", "image", drop_digests),  # A run of placeholders for each row of patches.
+        ("lighton_ocr", "image", drop_digests),  # A run of placeholders for each row of patches.
         ("gemma3", "image", drop_two_way_mask),
         ("gemma4", "image", drop_two_way_mask),  # In its window layers only.
         ("qwen2_vl", "image", drop_media_positions),
@@ -139,7 +139,7 @@ def test_media_with_the_whole_processor(kind, modality, fault, monkeypatch, requ
         check_media(kind, auto, modality)
 
 
-@pytest.mark.parametrize("kind", ["llava", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("kind", ["mistral3", "internvl", "glm4v", "gemma3"])
 def test_images_with_token_ids_and_a_bare_image_processor(kind, monkeypatch):
     monkeypatch.setattr(checks.processors, "whole_processor", None)
     assert check_media(kind, VISION, "image") == "ids"

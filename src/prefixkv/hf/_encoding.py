@@ -119,7 +119,7 @@ class Encoder:
                 )
             if modality in inline and not given and not inline[modality]:  # A template may drop such a part.
                 raise InvalidValueError(
-                    f"the messages have {modality.name} placeholders, and nothing to fill them: give {modality.argument}="
+                    f"the messages have {modality.name} placeholders and nothing to fill them: add {modality.argument}="
                 )
             items += self._library.read(modality, given or inline.get(modality, []), request.salt, is_chat)
         return items

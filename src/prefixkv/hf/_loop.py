@@ -14,7 +14,7 @@ from prefixkv import Adapter, BlockManager, CapacityError, Sequence, StateError,
 from prefixkv.hf._decoding import decode
 from prefixkv.hf._interrupts import Interrupts
 from prefixkv.hf._job import Caller, Job, Task
-from prefixkv.hf._media.rows import BadInputError
+from prefixkv.hf._media_rows import BadInputError
 from prefixkv.hf._runner import Runner
 from prefixkv.hf._speculation import propose
 from prefixkv.pool import KVPool

@@ -20,8 +20,8 @@ from prefixkv.hf._encoding import Encoded
 from prefixkv.hf._interrupts import Interrupts
 from prefixkv.hf._media.features import merging
 from prefixkv.hf._media.library import Library
-from prefixkv.hf._media.rows import MediaRows
 from prefixkv.hf._media.support import Support
+from prefixkv.hf._media_rows import MediaRows
 from prefixkv.hf._probe import Probe
 from prefixkv.hf._scales import Scales
 from prefixkv.hf._support import check_architecture, unwrap

@@ -30,9 +30,7 @@ def copy_video(given: Any, name: str) -> tuple[NDArray[np.uint8], float | None]:
     images = [copy_image(frame, f"frame {at} of {name}").convert("RGB") for at, frame in enumerate(frames)]
     if len({image.size for image in images}) != 1:
         raise InvalidValueError(f"{name} needs at least one frame, and all of one size")
-    return np.stack(list(map(np.asarray, images))), None if fps is None else check_number(
-        f"the frame rate of {name}", fps
-    )
+    return np.stack(list(map(np.asarray, images))), None if fps is None else check_number(f"{name}'s frame rate", fps)
 
 
 def copy_audio(given: Any, name: str) -> tuple[NDArray[np.float32], int | None]:
@@ -48,7 +46,7 @@ def copy_audio(given: Any, name: str) -> tuple[NDArray[np.float32], int | None]:
         raise InvalidValueError(f"{name} must be one channel of samples, not {list(samples.shape)}: average them")
     if not np.isfinite(samples).all():
         raise InvalidValueError(f"{name} holds NaN or infinity")
-    return samples.astype(np.float32), None if rate is None else check_int(f"the sampling rate of {name}", rate, 1)
+    return samples.astype(np.float32), None if rate is None else check_int(f"{name}'s sampling rate", rate, 1)
 
 
 def decode_video(content: Any, name: str, video_processor: Any) -> tuple[NDArray[np.uint8], VideoMetadata]:

@@ -171,7 +171,8 @@ class Library:
     ) -> list[list[Run]]:
         config = self._model.config
         runs = find_runs(tokens, placeholder := modality.placeholder(config))
-        if len(runs) == len(tiles) and not any(item.outline.runs for item, _ in tiles):
+        is_one_each = len(runs) == len(tiles) and all(length > 1 for _, length in runs)
+        if is_one_each and not any(item.outline.runs for item, _ in tiles):
             return [[run] for run in runs]  # The encoder will tell if they do not fit.
         needs = [item.outline.runs[index] if item.outline.runs else self._measure(item, index) for item, index in tiles]
         lengths = [length for need in needs for length in ([need] if isinstance(need, int) else need)]
