@@ -2,6 +2,7 @@
 
 import random
 import statistics
+import tempfile
 import time
 from functools import partial
 
@@ -35,20 +36,28 @@ def images(scale):
     engine = Engine(model, transformers.AutoProcessor.from_pretrained(IMAGE_MODEL, do_image_splitting=False))
     figures, outputs = {}, []
 
-    def ask(name, colour, question="What colour is the circle?"):
+    def circle(colour):
         image = Image.new("RGB", (512, 512), "white")
         ImageDraw.Draw(image).ellipse((96, 96, 416, 416), colour)
+        return image
+
+    def ask(name, image, question="What colour is the circle?"):
         messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
         seconds, cached, tokens = first_token(engine, Request(messages, [image], max_new_tokens=5))
         figures.setdefault(f"{name} ({cached} reused)", []).append(seconds)
         return tokens
 
-    for _ in range(scale.rounds(2)):
-        engine.manager.clear()
-        outputs.append(ask("A", "red"))
-        ask("B", "blue")
-        outputs.append(ask("A again", "red"))
-        ask("A, another question", "red", "Is there a square in this picture?")
+    with tempfile.NamedTemporaryFile(suffix=".jpg") as photo:
+        grain = Image.effect_noise((4000, 3000), 40).convert("RGB")
+        Image.blend(circle("green").resize(grain.size), grain, 0.2).save(photo.name, quality=90)
+        for _ in range(scale.rounds(2)):
+            engine.manager.clear()
+            outputs.append(ask("A", circle("red")))
+            ask("B", circle("blue"))
+            outputs.append(ask("A again", circle("red")))
+            ask("A, another question", circle("red"), "Is there a square in this picture?")
+            ask("a JPEG of 12 megapixels", photo.name)
+            ask("that file again", photo.name)
     report("SmolVLM, one tile an image, seconds to the first token", figures, next(iter(figures)))
     report_agreement(outputs)
 

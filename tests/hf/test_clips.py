@@ -1,5 +1,7 @@
 """Video and audio: the same clip skips decoding, encoder and prefill, and files are read rightly or refused."""
 
+from fractions import Fraction
+
 import av
 import numpy as np
 import pytest
@@ -113,7 +115,7 @@ def test_video_files_give_the_sampled_frames_upright(tmp_path, name, codec, pixe
     for index, frame in enumerate(frames):
         frame[:32, : 8 * index + 8] = 255
     path = write_video(tmp_path / name, np.rot90(frames, -rotation // 90, (1, 2)).copy(), codec, pixels, rotation, 10)
-    found, metadata = decode_video(path.read_bytes(), name, PlainVideoProcessor())
+    found, metadata = decode_video(path.read_bytes(), name, PlainVideoProcessor().sample_frames)
     assert (metadata.frames_indices, metadata.fps, found.shape) == ([0, 3, 6, 9], 10, (4, 64, 96, 3))
     assert np.abs(found.astype(int) - frames[::3]).mean() < 5
 
@@ -146,20 +148,31 @@ def test_audio_comes_as_one_channel_at_the_processors_rate(tmp_path, name, subty
 def test_a_clip_that_cannot_be_read_is_named(tmp_path):
     film = write_video(tmp_path / "film.avi", np.repeat(sample("video", 0)[0], 5, 0), "mjpeg", "yuvj420p").read_bytes()
     (tmp_path / "cut.avi").write_bytes(film[: len(film) // 2])
+    film = write_video(tmp_path / "film.mkv", np.repeat(sample("video", 0)[0], 5, 0)).read_bytes()
+    (tmp_path / "cut.mkv").write_bytes(film[: len(film) // 2])
     (tmp_path / "words.mp4").write_text("not a film")
     (tmp_path / "empty").touch()
     (tmp_path / "list.txt").write_text(f"ffconcat version 1.0\nfile '{tmp_path / 'film.avi'}'\n")
     sound = write_clip(tmp_path, "audio", 0)
     both = [(tmp_path / name, "cannot be read") for name in ("words.mp4", "empty", "absent", "list.txt")]
     both += [("https://example.invalid/a", "URL"), (b"bytes", "must be a path")]
-    videos = [(tmp_path / "cut.avi", "cut short"), (sound, "no video"), ([], "at least one frame")]
+    videos = [
+        (tmp_path / "cut.avi", "cut short"),
+        (tmp_path / "cut.mkv", "cut short"),
+        (sound, "no video"),
+        ([], "at least one frame"),
+    ]
     videos += [([np.zeros((28, 28, 3)), np.zeros((56, 28, 3))], "of one size"), ((np.zeros((4, 28, 28, 3)), 0), "rate")]
     clips = [
         (tmp_path / "film.avi", "no audio"),
         (np.zeros(99, np.int16), "floats"),
         (np.zeros((99, 2)), "one channel"),
     ]
-    clips += [(np.full(99, np.nan), "NaN"), (np.zeros(3 * 16000), "drop all after 2 seconds")]
+    clips += [
+        (np.full(99, np.nan), "reaches nan"),
+        (np.full(99, 16000.0), "reaches 16000"),
+        (np.zeros(3 * 16000), "drop the end of its 3.0 seconds"),
+    ]
     for kind, bad in (("qwen3_vl", videos), ("qwen2_audio", clips)):
         case = case_of(kind)
         engine, request = Engine(case.model, case.processor), case.prepare([2])[0]
@@ -176,3 +189,62 @@ def test_voxtral_takes_a_clip_longer_than_its_encoder_in_pieces():
     [result] = Engine(case.model, case.processor, max_step_tokens=20).generate([request])
     assert result.prompt_token_ids == ids and ids.count(24) == 3 * 25
     compare("", result, expected)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.webm", "libvpx-vp9"), ("a.mp4", "libx264"), ("a.avi", "mpeg4")])
+def test_a_film_whose_rate_varies_is_sampled_by_time(tmp_path, name, codec):
+    with av.open(tmp_path / name, "w") as file:
+        stream = file.add_stream(codec, 10)
+        stream.height = stream.width = 32
+        for tenth in [*range(20), 50, 90]:
+            frame = av.VideoFrame.from_ndarray(np.full((32, 32, 3), 2 * tenth, np.uint8), "rgb24")
+            frame.pts = tenth
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode(None))
+    frames, metadata = decode_video((tmp_path / name).read_bytes(), name, PlainVideoProcessor().sample_frames)
+    assert metadata.timestamps == pytest.approx([0, 3, 6, 9])
+    assert (frames.mean((1, 2, 3)) / 2).tolist() == pytest.approx([2, 19, 50, 90], abs=2.5)
+
+
+@pytest.mark.parametrize("how", ["hflip", "vflip", "wide pixels"])
+def test_a_film_is_read_as_it_is_displayed(tmp_path, how):
+    shown = np.zeros((32, 64, 3), np.uint8)
+    shown[:16, :16] = 255
+    stored = {"hflip": shown[:, ::-1], "vflip": shown[::-1], "wide pixels": shown[:, ::2]}[how].copy()
+    with av.open(tmp_path / "a.mp4", "w") as file:
+        stream = file.add_stream("libx264", 10)
+        stream.height, stream.width = stored.shape[:2]
+        if how == "wide pixels":
+            stream.sample_aspect_ratio = Fraction(2)
+        else:
+            stream.set_display_rotation(0, **{how: True})
+        for frame in (av.VideoFrame.from_ndarray(stored, "rgb24"), None):
+            file.mux(stream.encode(frame))
+    [found], _ = decode_video((tmp_path / "a.mp4").read_bytes(), how, lambda metadata: [0])
+    assert np.abs(found.astype(int) - shown).mean() < 5
+
+
+def test_frames_may_be_files_and_are_sampled_by_the_processors_settings(tmp_path):
+    case = case_of("qwen3_vl")
+    engine, (request, ids, expected) = Engine(case.model, case.processor), case.prepare([2])
+    paths = [tmp_path / f"{index}.png" for index in range(4)]
+    for path, frame in zip(paths, request.videos[0][0]):
+        Image.fromarray(frame).save(path)
+    request = ask(request.prompt, videos=[(paths, 2.0)])
+    compare("", engine.generate([request])[0], expected)
+    case.processor.videos_kwargs = {**case.processor.videos_kwargs, "num_frames": 2}
+    assert engine.generate([request])[0].prompt_token_ids.count(case.processor.video_token_id) == 24 < len(ids) / 2
+    chat = [{"role": "user", "content": [{"type": "video", "video": paths}]}]
+    with pytest.raises(InvalidValueError, match="set it on the processor"):
+        engine.generate([Request(chat, chat_template_kwargs={"processor_kwargs": {"num_frames": 2}})])
+
+
+def test_a_hit_that_ends_inside_a_clip_too_large_to_remember_needs_no_encoder(monkeypatch):
+    monkeypatch.setattr("prefixkv.hf._media.library._FEATURE_BYTES", 0)
+    case = case_of("qwen2_audio")
+    a, b, again = case.prepare([2], "?"), case.prepare([3], "?"), case.prepare([2], "!")
+    runs = count_calls(case.model.model.audio_tower)
+    engine = Engine(case.model, case.processor, block_size=32)
+    *_, result = (engine.generate([request])[0] for request, _, _ in (a, b, again))
+    compare("", result, again[2])
+    assert (result.num_cached, len(runs), again[1][32]) == (32, 2, case.processor.audio_token_id)

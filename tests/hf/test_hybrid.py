@@ -4,10 +4,11 @@ import peft
 import pytest
 import torch
 
-from prefixkv import InvalidValueError
+from prefixkv import InvalidValueError, StateError
 from prefixkv.hf import Engine, Request
 from tests.hf.helpers import assert_idle, expected, record_steps, run, run_all, small_engine, tokens
 from tests.hf.lora import lora, shake
+from tests.hf.sweep import checks
 from tests.hf.sweep.tiny import tiny_model
 
 
@@ -87,6 +88,41 @@ def test_a_step_that_fails_after_some_states_have_moved_on_is_run_again_from_bef
         except OSError:
             calls.append("raised")
     assert list(got.values()) == answers and "raised" in calls
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved"),
+    [("qwen3_next", "layers.0"), ("jamba", "mamba"), ("llama4_text", "self_attn"), ("deepseek_v3", "layers.3")],
+)
+def test_an_adapters_own_copy_of_a_layer_runs_as_the_original_does(kind, saved):
+    config = lora(target_modules=["embed_tokens"], modules_to_save=[saved])
+    model, prompts = peft.get_peft_model(tiny_model(kind), config, "A").eval(), [tokens(40), tokens(30, 1)]
+    shake(model, "A", 0)
+    results = engine_of(model).generate([checks.ask(prompt, adapter="A") for prompt in prompts])
+    for prompt, result in zip(prompts, results):
+        checks.compare(kind, result, checks.reference(model, prompt))
+
+
+def test_a_mixer_that_runs_apart_from_the_pool_fails_the_step(model, monkeypatch):
+    model = peft.get_peft_model(model, lora(modules_to_save=["linear_attn"]), "A").eval()
+    engine = engine_of(model)
+    monkeypatch.setattr("prefixkv.hf._runner.originals_of_copies", lambda survey: {})
+    with pytest.raises(StateError, match="3 of the model's recurrent layers did not use the pool"):
+        run(engine, tokens(40), adapter="A")
+    assert engine.manager.stats().cached_blocks == 0
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "qwen3_next"])
+def test_a_state_from_old_weights_is_computed_again(kind):
+    model = tiny_model(kind)
+    engine = engine_of(model, max_step_tokens=16)
+    engine.submit(checks.ask(tokens(80)))
+    assert not engine.step() + engine.step() + engine.step()
+    with torch.no_grad():
+        model.get_input_embeddings().weight.neg_()
+    first = next(delta for _ in range(20) for delta in engine.step())
+    theirs = checks.reference(model, tokens(80))[1][0]
+    assert first.logprobs[0].top == pytest.approx(dict(enumerate(theirs.tolist())), abs=1e-3)
 
 
 def test_a_checkpoint_reaches_another_engine_through_the_store(model, tmp_path):

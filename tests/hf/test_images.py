@@ -88,6 +88,7 @@ def test_mixed_batches_in_chunks_and_a_small_pool(split, remembers, monkeypatch)
     if not remembers:
         monkeypatch.setattr(library, "_INPUT_BYTES", 0)
         monkeypatch.setattr(library, "_FEATURE_BYTES", 0)
+        monkeypatch.setattr(library, "_TAIL_BYTES", 0)
     vlm = Idefics(split=split)
     cases = [(ONE, [A]), ("Look at nothing.", []), (TWO, [WIDE, B]), (ONE, [B]), ("<image><image>", [C, C])]
     answers = [vlm.expected(*case) for case in cases]
@@ -265,6 +266,23 @@ def test_a_bare_image_processors_images_may_touch_or_stand_beside_a_generated_pl
     for wrong, images, message in ((ids[:-2], [A, B], r"need runs of \[64, 64\]"), (ids, [A], "64 embeddings for 128")):
         with pytest.raises(InvalidValueError, match=message):
             run(engine, wrong, images=images)
+
+
+def test_deep_grey_images_are_scaled_and_not_clipped(vlm, tmp_path):
+    grey, engine = np.array(A.convert("L")), vlm.engine()
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "16 bits.png")
+    Image.fromarray(grey / np.float32(255)).save(tmp_path / "floats.tiff")
+    forms = [grey, tmp_path / "16 bits.png", tmp_path / "floats.tiff"]
+    assert [run(engine, ONE, images=[form]).num_cached for form in forms] == [0, 32, 32]
+
+
+@pytest.mark.parametrize("start", ["", "<bos>"])
+def test_a_chat_has_one_start_token_whether_or_not_the_processors_template_writes_it(start):
+    case = checks.Case("llava", transformers.AutoModelForImageTextToText, "image")
+    processor, chat = case.processor, [{"role": "user", "content": [{"type": "image", "image": A}]}]
+    processor.tokenizer.add_bos_token, processor.chat_template = True, start + "USER:<image>"
+    [ids] = processor.apply_chat_template(chat, tokenize=True)
+    assert run(Engine(case.model, processor), chat).prompt_token_ids == ids and ids.count(1) == 1
 
 
 def test_an_image_that_cannot_be_read_is_named(vlm, tmp_path):

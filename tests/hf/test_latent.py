@@ -47,10 +47,12 @@ def test_the_expanded_form_has_the_fingerprint_of_stored_format_1_and_the_two_ne
         assert (result.num_cached, result.token_ids) == (hit, expected(model, tokens(21)))
 
 
-def test_an_adapter_on_the_projection_that_is_absorbed():
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+@pytest.mark.parametrize("options", [{}, {"lora_bias": True}])
+def test_an_adapter_on_the_projection_that_is_absorbed(options):
     model = latent()
     base = expected(model, tokens(21))
-    model = peft.get_peft_model(model, lora(target_modules=["kv_b_proj"]), "A").eval()
+    model = peft.get_peft_model(model, lora(target_modules=["kv_b_proj"], **options), "A").eval()
     shake(model, "A", 0)
     engine = small_engine(model)
     assert values_per_token_and_layer(engine) == 48
@@ -62,7 +64,7 @@ def test_a_hook_on_that_projection_is_absorbed_only_if_it_is_linear():
     model = latent()
     engine, plain = small_engine(model), expected(model, tokens(21))
     projections = [layer.self_attn.kv_b_proj for layer in model.model.layers]
-    projections[0].register_forward_hook(lambda module, args, output: output * -2)
+    projections[0].register_forward_hook(lambda module, args, output: output * -2 + 0.5)
     assert run(engine, tokens(21)).token_ids == expected(model, tokens(21)) != plain
     for projection in projections:
         projection.register_forward_hook(lambda module, args, output: output.relu())
@@ -71,6 +73,30 @@ def test_a_hook_on_that_projection_is_absorbed_only_if_it_is_linear():
     engine = small_engine(model)
     assert values_per_token_and_layer(engine) == 4 * (48 + 32)
     assert run(engine, tokens(21)).token_ids == expected(model, tokens(21))
+
+
+def test_one_row_for_which_the_projection_is_not_linear_is_noticed():
+    model = latent()
+    engine = small_engine(model)
+
+    def clamp_one(module, args, output):
+        output[0, 0, -2].clamp_(max=0)
+
+    model.model.layers[0].self_attn.kv_b_proj.register_forward_hook(clamp_one)
+    with pytest.raises(StateError, match="expand_latent=True"):
+        run(engine, tokens(200), 1)
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_patch_to_the_expansion_is_never_ignored(on_class, monkeypatch):
+    model = latent()
+    engine, attention = small_engine(model), model.model.layers[0].self_attn
+    owner = type(attention) if on_class else attention
+    own = owner.expand_kv
+    monkeypatch.setattr(owner, "expand_kv", lambda *given: (own(*given)[0], -own(*given)[1]))
+    with pytest.raises(StateError, match="build a new Engine"):
+        run(engine, tokens(21))
+    assert run(small_engine(model), tokens(21)).token_ids == expected(model, tokens(21))
 
 
 def test_a_latent_too_wide_for_the_kernels_is_stored_expanded():

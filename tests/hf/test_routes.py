@@ -53,8 +53,8 @@ def drop_positions(monkeypatch):
 
 
 def swap_heads(monkeypatch):
-    projections = _attention.up_projections
-    monkeypatch.setattr(_attention, "up_projections", lambda *given: [x.flip(0) for x in projections(*given)])
+    attend = _attention.attend_to_latent
+    monkeypatch.setattr(_attention, "attend_to_latent", lambda *given: attend(*given).flip(1))
 
 
 @pytest.mark.parametrize(
@@ -154,13 +154,15 @@ def test_images_that_a_chat_processes_together(monkeypatch):
         chat = [{"role": "user", "content": [*content, {"type": "text", "text": "Compare."}]}]
         inputs = dict(case.processor.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt"))
         ids, [result] = inputs.pop("input_ids")[0].tolist(), engine.generate([checks.ask(chat)])
-        checks.compare("", result, checks.reference(case.model, ids, **inputs))
+        [from_ids] = engine.generate([checks.ask(ids, images=[part["image"] for part in content])])
+        for each in (result, from_ids):
+            checks.compare("", each, checks.reference(case.model, ids, **inputs))
         return len(ids)
 
     engine = checks.Engine(case.model, case.processor)
     assert check(parts[0]) > check(*parts) == check(*parts[::-1])  # Only a lone image is split into tiles.
     process_each_alone(monkeypatch)
-    with pytest.raises(Wrong):
+    with pytest.raises(InvalidValueError, match="need runs of"):
         check(*parts)
 
 

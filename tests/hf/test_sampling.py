@@ -226,6 +226,7 @@ def test_logits_processors_act_as_in_generate_and_on_their_own_request_only(mode
         (lambda ids, scores: 1 / 0, ZeroDivisionError, "division"),
         (lambda ids, scores: None, InvalidTypeError, r"return scores of \[1, 272\]"),
         (lambda ids, scores: scores - torch.inf, InvalidValueError, "ruled out every token"),
+        (lambda ids, scores: scores * torch.nan, InvalidValueError, "left nan"),
     ],
 )
 @pytest.mark.parametrize("temperature", [0, 1])

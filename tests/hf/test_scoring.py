@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+import transformers
 
-from prefixkv import CapacityError, InvalidTypeError, InvalidValueError
+from prefixkv import CapacityError, InvalidTypeError, InvalidValueError, StateError
 from prefixkv.hf import Request
 from tests.hf.helpers import assert_idle, expected, record_steps, run, small_engine, tiny, tokens
 from tests.hf.lora import adapted
@@ -109,3 +110,29 @@ def test_bad_continuations_are_named():
         with pytest.raises(error, match=message):
             engine.score(tokens(9), given)
         assert_idle(engine)
+
+
+def test_a_continuation_gets_no_space_that_it_did_not_bring(model):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "\n", "u", "n", "a", "na", "▁a"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=[("n", "a"), ("▁", "a")])
+    scores = small_engine(model, tokenizer).score("un", ["a", " a", "u"])
+    assert [tokenizer.convert_ids_to_tokens(score.token_ids) for score in scores] == [["a"], ["▁a"], ["u"]]
+
+
+def test_logprobs_of_given_tokens_never_come_from_two_models(model):
+    engine = small_engine(model, max_step_tokens=8)
+    engine.submit(Request(tokens(30), prompt_logprobs=0))
+    engine.step()
+    with torch.no_grad():
+        model.lm_head.weight.neg_()
+    with pytest.raises(StateError, match="changed while its tokens were being scored"):
+        engine.step()
+    assert_idle(engine)
+
+
+def test_a_placeholder_without_a_logit_is_impossible_and_not_penalized():
+    vlm = Idefics()
+    vlm.model.lm_head = torch.nn.Linear(64, 257)
+    result = run(vlm.engine(), "<image>", images=[torch.rand(32, 32, 3)], prompt_logprobs=0, repetition_penalty=2)
+    assert {each.logprob for each in result.prompt_logprobs[1:]} == {-torch.inf} and len(result.token_ids) == 8

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from prefixkv.hf._latent import up_projections
+from prefixkv.hf._latent import attend_to_latent
 from prefixkv.hf._patches import is_foreign
 from prefixkv.hf._shape import AttentionSpec
 from prefixkv.hf._survey import overriding
@@ -87,20 +87,18 @@ class PagedLayers:
         if self._finds_peaks:
             self.peaks.append(torch.stack([k.abs().amax(), v.abs().amax()]))
         scale = options.get("scaling") or q.shape[3] ** -0.5
-        if kind is Latent:
-            nope_dim = q.shape[3] - (k.shape[3] - v.shape[3])
-            w_k, w_v = up_projections(module, v, q.shape[1], nope_dim)
-            q = torch.cat([q[..., :nope_dim] @ w_k, q[..., nope_dim:]], -1)
-        out = self._attend(
-            layer,
-            q.transpose(1, 2).squeeze(0),
-            None if kind is SharedKV else k.transpose(1, 2).squeeze(0),
-            v.transpose(1, 2).squeeze(0) if kind is KV else None,
-            scale=scale,
-            softcap=options.get("softcap"),
-            sinks=options.get("s_aux"),
-            visible_until=self._visible_until.get(layer),
-        )
-        if kind is Latent:
-            out = (out.transpose(0, 1) @ w_v.mT).transpose(0, 1).contiguous()
+
+        def attend(q: Tensor) -> Tensor:
+            return self._attend(
+                layer,
+                q.transpose(1, 2).squeeze(0),
+                None if kind is SharedKV else k.transpose(1, 2).squeeze(0),
+                v.transpose(1, 2).squeeze(0) if kind is KV else None,
+                scale=scale,
+                softcap=options.get("softcap"),
+                sinks=options.get("s_aux"),
+                visible_until=self._visible_until.get(layer),
+            )
+
+        out = attend_to_latent(module, q, v, k.shape[3] - v.shape[3], attend) if kind is Latent else attend(q)
         return out.unsqueeze(0)

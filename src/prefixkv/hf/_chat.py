@@ -42,6 +42,8 @@ def inline_media(messages: Any) -> dict[Modality, list[Any]]:
             if part["type"] == "text" and not isinstance(part.get("text"), str):
                 raise InvalidValueError(f"a text part of message {index} has no 'text': {describe(part)}")
             if modality := _MEDIA_PARTS.get(part["type"]):
+                if "base64" in part:
+                    raise InvalidValueError(f"message {index} holds base64, which is not read: pass a path or an array")
                 keys = modality.name, "path", "url", f"{modality.name}_url"
                 media.setdefault(modality, []).extend([part[key] for key in keys if part.get(key) is not None][:1])
     return media

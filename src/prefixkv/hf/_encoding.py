@@ -64,13 +64,19 @@ class Encoder:
         for option in ("continue_final_message", "tools", "chat_template_kwargs"):
             if getattr(request, option) and not is_chat:
                 raise InvalidValueError(f"{option} needs chat messages: text and ids go to the model as they are")
-        items = self._read_media(request, is_chat)
+        items = self._read_media(request, is_chat, nested=is_chat)
         if is_chat:
             given = self._encode_chat(request, items)
         elif isinstance(given, str):
             given = self._encode_text(given, items, [], add_special_tokens=True)
         tokens = _as_tokens(given)
-        tiles = self._library.place(tokens, items)
+        try:
+            tiles = self._library.place(tokens, items)
+        except InvalidValueError:
+            if len(request.images) < 2 or is_chat or isinstance(request.prompt, str):
+                raise
+            # The ids may have come from a chat, in which some processors treat images in another way.
+            tiles = self._library.place(tokens, self._read_media(request, is_chat, nested=True))
         spans = sorted((span for tile in tiles for span in tile.spans), key=lambda span: span.start)
         if len(tokens) > self._max_length:
             raise InvalidValueError(
@@ -95,10 +101,7 @@ class Encoder:
     def _encode_continuation(self, prompt: Prompt, given: Any) -> list[int]:
         if isinstance(given, str):
             self._require_tokenizer("text needs")
-            # Some tokenizers put a space before a text of its own, so it is tokenized behind the prompt's end.
-            context = self.tokenizer.decode(prompt.tokens[-_CONTEXT_TOKENS:].tolist())
-            before, whole = self._tokenize(context, False), self._tokenize(context + given, False)
-            given = whole[len(before) :] if whole[: len(before)] == before else self._tokenize(given, False)
+            given = self._tokenize_behind(self.tokenizer.decode(prompt.tokens[-_CONTEXT_TOKENS:].tolist()), given)
         if isinstance(given, list | tuple) and not given:
             raise InvalidValueError("it has no tokens")
         tokens = _as_tokens(given)
@@ -108,7 +111,7 @@ class Encoder:
         ids: list[int] = tokens.tolist()
         return ids
 
-    def _read_media(self, request: Request, is_chat: bool) -> list[Item]:
+    def _read_media(self, request: Request, is_chat: bool, nested: bool) -> list[Item]:
         inline, items = inline_media(request.prompt) if is_chat else {}, []
         for modality in MODALITIES:
             given = getattr(request, modality.argument)
@@ -121,7 +124,9 @@ class Encoder:
                 raise InvalidValueError(
                     f"the messages have {modality.name} placeholders and nothing to fill them: add {modality.argument}="
                 )
-            items += self._library.read(modality, given or inline.get(modality, []), request.salt, is_chat)
+            items += self._library.read(modality, given or inline.get(modality, []), request.salt, nested)
+            if given or modality in inline:
+                self._library.processor.check_chat_options(modality, request.chat_template_kwargs)
         return items
 
     def _encode_chat(self, request: Request, items: list[Item]) -> list[int]:
@@ -130,8 +135,10 @@ class Encoder:
             return self._size_runs(_mistral.encode_chat(self.tokenizer, messages, options), items)
         owner = self._processor if getattr(self._processor, "chat_template", None) else self.tokenizer
         replies = [message.get("content") for message in messages if message["role"] == "assistant"]
-        # The template writes the special tokens itself.
-        return self._encode_text(render(owner, messages, options), items, replies, add_special_tokens=False)
+        text, bos = render(owner, messages, options), self.tokenizer.bos_token
+        # A tokenizer's template writes the special tokens itself. A processor's may leave them to the tokenizer.
+        lacks_them = owner is not self.tokenizer and not (bos and text.startswith(bos))
+        return self._encode_text(text, items, replies, add_special_tokens=lacks_them and self._adds_special_tokens())
 
     def _encode_text(self, text: str, items: list[Item], replies: list[Any], add_special_tokens: bool) -> list[int]:
         """`replies` are the model's own in it. Where no media are given, their markers are text."""
@@ -156,8 +163,11 @@ class Encoder:
                 )
         if replacements:
             text = processor.expand(text, replacements)
-            add_special_tokens &= getattr(self._processor, "text_kwargs", {}).get("add_special_tokens", True)
+            add_special_tokens &= self._adds_special_tokens()
         return self._tokenize(text, add_special_tokens)
+
+    def _adds_special_tokens(self) -> bool:
+        return bool(getattr(self._processor, "text_kwargs", {}).get("add_special_tokens", True))
 
     def _size_runs(self, tokens: list[int], items: list[Item]) -> list[int]:
         runs = find_runs(np.array(tokens), AUDIO.placeholder(self._config))
@@ -179,6 +189,14 @@ class Encoder:
     def _require_tokenizer(self, what_needs: str) -> None:
         if self.tokenizer is None:
             raise InvalidValueError(f"{what_needs} a tokenizer: give Engine one as its processor, or use token ids")
+
+    def _tokenize_behind(self, context: str, text: str) -> list[int]:
+        """Some tokenizers put a space before a text of its own. So it goes behind a context that it does not join."""
+        for start in (context, "\n", "0"):
+            before, whole = self._tokenize(start, False), self._tokenize(start + text, False)
+            if whole[: len(before)] == before:
+                return whole[len(before) :]
+        raise InvalidValueError("it cannot be tokenized apart from what comes before it: pass token ids")
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

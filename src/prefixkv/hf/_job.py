@@ -106,6 +106,12 @@ class Task:
         for job, tokens in zip(self.jobs, continuations or ()):
             job.given = tokens
 
+    @property
+    def is_half_scored(self) -> bool:
+        """Whether some of its given tokens have their log-probabilities, and others not yet."""
+        has_tokens = bool(self.jobs[0].tokens)
+        return len(self.prompt_logprobs or ()) > 1 and not has_tokens if self.samples else has_tokens
+
     def open(self, manager: BlockManager) -> Sequence:
         """The first job's sequence. No hit may skip a position whose logits are needed."""
         prompt, scores = self.encoded.prompt, self.prompt_logprobs is not None or not self.samples

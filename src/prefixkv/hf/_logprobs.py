@@ -15,7 +15,10 @@ def find_logprobs(logits: Tensor, rows: list[int], tokens: list[int], num_top: l
     for start in range(0, len(rows), size := rows_at_a_time(logits)):
         part = slice(start, start + size)
         logprobs = logits[rows[part]].float().log_softmax(1)
-        own = logprobs.gather(1, torch.tensor(tokens[part], device=logits.device)[:, None])
+        wanted, last = torch.tensor(tokens[part], device=logits.device)[:, None], logits.shape[1] - 1
+        own = logprobs.gather(1, wanted.clamp(max=last)).masked_fill_(
+            wanted > last, -torch.inf
+        )  # As some placeholders.
         ranks = logits.shape[1] + 1 - (logprobs <= own).sum(1)  # So that NaN ranks last.
         top = logprobs.topk(min(max(num_top[part]), logits.shape[1]))
         columns = own[:, 0], ranks, top.indices, top.values

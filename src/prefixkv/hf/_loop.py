@@ -65,7 +65,11 @@ class Loop:
     def restart(self) -> None:
         """The model has changed, so what the running sequences have computed must be computed again."""
         for sequence, job in list(self._queue.items()):
-            if job in job.task.queued and sequence.num_blocks:
+            if job not in job.task.queued:
+                continue
+            if job.task.is_half_scored:
+                self._fail(job.task, StateError("the model changed while its tokens were being scored: send it again"))
+            elif sequence.num_blocks or sequence.num_computed:  # A recurrent state takes no blocks.
                 sequence.preempt()
                 job.num_restarts += 1
                 if job.num_restarts == _MAX_RESTARTS:

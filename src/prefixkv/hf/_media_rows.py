@@ -54,22 +54,23 @@ class MediaRows:
 
     def _add_features(self, encoded: Encoded, shift: int, start: int, end: int) -> None:
         for tile in encoded.tiles:
-            before, features = 0, None  # The tile's placeholders in earlier spans.
+            features = None  # From the next of the tile's placeholders on.
             for span in tile.spans:
                 low, high = max(start, span.start), min(end, span.start + span.length)
-                if low < high:
+                if low >= high:
+                    continue
+                if features is None:
+                    first = sum(min(each.length, low - each.start) for each in tile.spans if each.start < low)
                     try:
-                        features = features or self._library.features(tile, encoded.prompt)
+                        features = self._library.features(tile, encoded.prompt, first)
                     except Exception as error:
                         raise BadInputError(encoded, error) from error
-                    self.features.append(
-                        (shift + low, features[before + low - span.start : before + high - span.start])
-                    )
-                    if span.atomic:
-                        if self.visible_until is None:
-                            self.visible_until = self._layout.positions.astype(np.int32) + 1
-                        self.visible_until[shift + low : shift + high] = high
-                before += span.length
+                self.features.append((shift + low, features[: high - low]))
+                features = features[high - low :]
+                if span.atomic:
+                    if self.visible_until is None:
+                        self.visible_until = self._layout.positions.astype(np.int32) + 1
+                    self.visible_until[shift + low : shift + high] = high
 
     def _add_positions(self, known: NDArray[np.int64], row: int, start: int, end: int) -> None:
         if self.positions is None:

@@ -28,7 +28,9 @@ def encode_chat(tokenizer: Any, messages: list[Mapping[str, Any]], options: dict
 
     def replaced(part: Mapping[str, Any]) -> Any:
         if part["type"] not in ("text", "audio"):
-            raise InvalidValueError(f"this tokenizer's chats take no {part['type']} here: pass token ids")
+            raise InvalidValueError(
+                f"a chat with {part['type']} parts needs a chat template: load the processor with mistral_format=False"
+            )
         return _audio_part(np.zeros(1600, np.float32), 16000) if part["type"] == "audio" else dict(part)
 
     chat = [dict(message) for message in messages]

@@ -22,7 +22,7 @@ from prefixkv.hf._masks import read_mask
 from prefixkv.hf._recurrent import Mixers
 from prefixkv.hf._shape import AttentionSpec, Shape
 from prefixkv.hf._support import check_cache_users, refuse, shares_kv
-from prefixkv.hf._survey import wrapping
+from prefixkv.hf._survey import with_copies, wrapping
 from prefixkv.hf._tracing import WITH_MASKS, AttentionCall, recorded, run_row, sample_tokens
 from prefixkv.pool import KV, KVPool, Latent, SharedKV
 
@@ -59,6 +59,8 @@ class Probe:
         self._latents = {
             module: latents[module]
             for module, call in last_calls.items()
+            # With a soft cap or sinks, a bias that an adapter adds later would not cancel.
+            if call.options.get("softcap") is None and call.options.get("s_aux") is None
             if can_absorb(module, *latents[module], call.k, call.v)
         }
         self.shape = Shape(
@@ -67,11 +69,15 @@ class Probe:
         self._check_tokens_stay_apart(tokens, calls, logits)
 
     @contextmanager
-    def running(self, pool: KVPool, layout: Layout, positions: Tensor) -> Iterator[None]:
-        """Connect all but attention itself to a step."""
+    def running(self, pool: KVPool, layout: Layout, positions: Tensor, copies: dict[Any, Any]) -> Iterator[None]:
+        """Connect all but attention itself to a step. `copies` has the original of each module that adapters copied."""
         first = len(self.shape.attention)
         states = [pool.states(first + layer) for layer in range(len(self.shape.states))]
-        with self._mixers.running(layout, states), unexpanded(self._latents), self._counting(positions):
+        with (
+            self._mixers.running(layout, states, copies),
+            unexpanded(with_copies(self._latents, copies)),
+            self._counting(positions, copies),
+        ):
             yield
 
     def trace(
@@ -79,7 +85,12 @@ class Probe:
     ) -> tuple[list[AttentionCall], Tensor]:
         """The attention calls and logits of a forward pass in which neither attention nor a state mixes tokens."""
         positions = torch.arange(len(tokens), device=tokens.device) if positions is None else positions
-        with self._refusing(), recorded(self.configs, name) as calls, self._mixers.apart(), self._counting(positions):
+        with (
+            self._refusing(),
+            recorded(self.configs, name) as calls,
+            self._mixers.apart(),
+            self._counting(positions, {}),
+        ):
             return calls, run_row(self._model, tokens, positions, **arguments)
 
     def sample_activations(self) -> list[Tensor]:
@@ -88,8 +99,13 @@ class Probe:
             logits = run_row(self._model, sample_tokens(self._model, _TOKENS))
         return [each.to("cpu", copy=True) for each in (*(x for call in calls for x in (call.q, call.k)), logits[0, -1])]
 
-    def _counting(self, positions: Tensor) -> AbstractContextManager[None]:
-        return wrapping(self._counters, RowOffsets(positions).forward) if self._counters else nullcontext()
+    def find_replaced_methods(self) -> list[Any]:
+        """The model's own code that a step does without, and that only these tests can vouch for."""
+        return [vars(module).get("expand_kv", type(module).expand_kv) for module in self._latents]
+
+    def _counting(self, positions: Tensor, copies: dict[Any, Any]) -> AbstractContextManager[None]:
+        counters = with_copies(self._counters, copies)
+        return wrapping(counters, RowOffsets(positions).forward) if counters else nullcontext()
 
     def _read_specs(self, calls: list[AttentionCall], masks: list[dict[str, Any]]) -> tuple[AttentionSpec, ...]:
         specs: list[AttentionSpec] = []

@@ -10,7 +10,7 @@ that sequence's state. Sequences that decode one token share a call.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -21,10 +21,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from prefixkv import Layout
+from prefixkv import Layout, StateError
 from prefixkv.hf._cache_users import Arguments, CacheUsers, StateKey, with_cache
 from prefixkv.hf._nested import map_tensors, tensors_in
-from prefixkv.hf._survey import wrapping
+from prefixkv.hf._survey import with_copies, wrapping
 from prefixkv.pool import State
 
 
@@ -114,14 +114,17 @@ class Mixers:
         """Make each token a sequence of its own, with no state."""
         return wrapping(self._ways, _forward_apart)
 
-    def running(self, layout: Layout, states: list[tuple[Tensor, ...]]) -> AbstractContextManager[None]:
-        """Run a step. `states` are the pool's working states for each of `specs`."""
+    @contextmanager
+    def running(self, layout: Layout, states: list[tuple[Tensor, ...]], copies: dict[Any, Any]) -> Iterator[None]:
+        """Run a step. `states` are the pool's for each of `specs`, and `copies` is as for `Probe.running`."""
         by_key = {key: state for keys, tensors in zip(self._layers, states) for key, state in zip(keys, tensors)}
         calls = {way: list(_plan_calls(layout, way.tokens, states[0][0].device)) for way in set(self._ways.values())}
-        num_rows = len(layout.token_ids)
+        num_rows, idle = len(layout.token_ids), set(self._ways)
 
         def forward(mixer: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            way, packed = self._ways[mixer], None
+            original, packed = copies.get(mixer, mixer), None
+            way = self._ways[original]
+            idle.discard(original)
             for rows, indices, resumes in calls[way]:
                 cache = StateCache(by_key, indices, resumes, way.stepped)
                 given = map_tensors(partial(_select, num_rows, rows), (args, kwargs))
@@ -132,7 +135,10 @@ class Mixers:
                 map_tensors(partial(_insert, rows), packed, output)
             return packed
 
-        return wrapping(self._ways, forward)
+        with wrapping(with_copies(self._ways, copies), forward):
+            yield
+        if idle:  # The step must not commit.
+            raise StateError(f"{len(idle)} of the model's recurrent layers did not use the pool, so build a new Engine")
 
 
 def _plan_calls(layout: Layout, max_tokens: int, device: torch.device) -> Iterator[_Call]:

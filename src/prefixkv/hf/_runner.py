@@ -15,7 +15,7 @@ from prefixkv import Layout
 from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.hf._adapters import Adapters, check_unmerged
 from prefixkv.hf._agreement import check_agreement
-from prefixkv.hf._attention import PAGED, PagedLayers, implemented_by, routed
+from prefixkv.hf._attention import PAGED, PagedLayers, custom_attention, implemented_by, routed
 from prefixkv.hf._encoding import Encoded
 from prefixkv.hf._interrupts import Interrupts
 from prefixkv.hf._media.features import merging
@@ -24,6 +24,7 @@ from prefixkv.hf._media.support import Support
 from prefixkv.hf._media_rows import MediaRows
 from prefixkv.hf._probe import Probe
 from prefixkv.hf._scales import Scales
+from prefixkv.hf._structure import originals_of_copies
 from prefixkv.hf._support import check_architecture, unwrap
 from prefixkv.hf._survey import Survey, overriding
 from prefixkv.hf._tracing import selects_rows
@@ -54,6 +55,10 @@ class Runner:
     @property
     def configs(self) -> list[Any]:
         return self._probe.configs
+
+    def find_replaced_code(self) -> list[Any]:
+        """The model's functions that a step does without."""
+        return [*custom_attention(self.configs), *self._probe.find_replaced_methods()]
 
     def look(self) -> None:
         """Take in what the model's owner has done to it since the last call."""
@@ -136,7 +141,7 @@ class Runner:
             layers = PagedLayers(batch, self.shape.attention, visible_until, finds_peaks)
             with (
                 routed(self.configs, layers),
-                self._probe.running(pool, layout, batch.positions),
+                self._probe.running(pool, layout, batch.positions, originals_of_copies(self.survey) if adapter else {}),
                 merging(self.model, media.features) if media.features else nullcontext(),
                 interrupts.allowed(),
             ):

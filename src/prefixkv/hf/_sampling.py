@@ -24,12 +24,13 @@ class Sampler:
         self.random = random.Random(digest(seed, sample)) if request.temperature else None
         self.history: list[int] = prompt.tokens.tolist() if penalty != 1 or request.logits_processors else []
         self.seen = set(self.history) if penalty != 1 else set()
+        self.highest_seen = max(self.seen, default=0)
         self.is_argmax = self.random is None and not self.history
 
     def note(self, token: int) -> None:
         if self.history:
             self.history.append(token)
-        if self.seen:
+        if self.penalty != 1:
             self.seen.add(token)
 
     def process(self, scores: Tensor) -> None:
@@ -70,8 +71,9 @@ def _choose(samplers: list[Sampler], scores: Tensor) -> list[int | Exception]:
         # Relative to the likeliest token, which gets weight 1, so that no temperature overflows.
         tokens[drawing] = _draw([samplers[row] for row in drawing], scores[drawing].sub_(best[drawing, None]))
     for row, (sampler, top) in enumerate(zip(samplers, best.tolist())):
-        if sampler.request.logits_processors and top == -torch.inf:
-            errors.setdefault(row, InvalidValueError("the logits processors have ruled out every token"))
+        if sampler.request.logits_processors and not abs(top) < torch.inf:
+            outcome = "ruled out every token" if top < 0 else f"left {top} among the scores"
+            errors.setdefault(row, InvalidValueError(f"the logits processors have {outcome}"))
         elif sampler.random and not abs(top) < torch.inf:
             errors.setdefault(
                 row, InvalidValueError(f"cannot sample from logits that hold {top}: try the model in float32")
@@ -80,6 +82,9 @@ def _choose(samplers: list[Sampler], scores: Tensor) -> list[int | Exception]:
 
 
 def _penalize(samplers: list[Sampler], scores: Tensor) -> None:
+    for sampler in samplers:
+        if sampler.highest_seen >= scores.shape[1]:  # Some placeholders have no logit.
+            sampler.seen, sampler.highest_seen = {token for token in sampler.seen if token < scores.shape[1]}, 0
     counts = [len(sampler.seen) for sampler in samplers]
     if total := sum(counts):
         device, tokens = scores.device, list(chain.from_iterable(sampler.seen for sampler in samplers))

@@ -60,6 +60,17 @@ def saved_copies(survey: Survey) -> Iterator[tuple[Any, Any]]:
             yield from ((layer.original_module, each) for each in layer.modules_to_save.values())
 
 
+def originals_of_copies(survey: Survey) -> dict[Any, Any]:
+    """For each module inside `saved_copies`, the one of the base model that it stands in for."""
+    return {
+        module: original
+        for source, each in saved_copies(survey)
+        for originals in [dict(Survey(source).base)]
+        for path, module in Survey(each).base
+        if (original := originals.get(path)) is not None
+    }
+
+
 class Structure:
     """How a model differs from the one that its class builds from its config.
 

@@ -74,7 +74,7 @@ def check_cache_users(model: Any, *, has_states: bool, has_counters: bool) -> No
     """Refuse a model in which a trial run has not found what its config announces."""
     config = model.config.get_text_config(decoder=True)
     if not has_states and (_layer_types(config) & _RECURRENT_LAYERS or getattr(model, "_is_stateful", False)):
-        refuse(model, "its recurrent layers do not keep their state through the methods of transformers' Cache")
+        refuse(model, "its recurrent layers do not keep their state through the Cache methods of transformers 5.27")
     scales_by_position = getattr(config, "attn_temperature_tuning", False) and not all(config.no_rope_layers)
     if scales_by_position and not has_counters:
         refuse(model, "it scales queries by their row in the batch, not by position_ids (attn_temperature_tuning)")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -86,3 +86,8 @@ def attributes_restored(modules: Iterable[Any]) -> Iterator[None]:
             for name in state.keys() - before.keys():
                 del state[name]
             state.update(before)
+
+
+def with_copies(modules: Collection[Any], copies: dict[Any, Any]) -> list[Any]:
+    """The modules, and the keys of `copies` whose originals are among them."""
+    return [*modules, *(copy for copy, original in copies.items() if original in modules)]

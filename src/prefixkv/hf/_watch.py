@@ -6,7 +6,6 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from prefixkv.hf._attention import custom_attention
 from prefixkv.hf._baseline import Baseline
 from prefixkv.hf._identity import identify, stamp_buffers, stamp_weights
 from prefixkv.hf._interrupts import Interrupts
@@ -105,7 +104,7 @@ class Watch:
         modules = [module for _, module in runner.survey.base]
         classes, configs = list(map(type, modules)), [vars(module).get("config") for module in modules]
         functions = callables_of(source_modules(with_bases(classes), own_packages(runner.model)))
-        return [*modules, *classes, *configs, *functions, *custom_attention(runner.configs)]
+        return [*modules, *classes, *configs, *functions, *runner.find_replaced_code()]
 
     def _find_methods(self) -> list[Any]:
         """The functions that the modules keep in an instance or a class, and the classes in adapters' copies."""

@@ -11,8 +11,8 @@ class PlainVideoProcessor:
     merge_size = temporal_patch_size = 2
     do_sample_frames = True
 
-    def sample_frames(self, metadata):
-        return np.linspace(0, metadata.total_num_frames - 1, 4).round().astype(int)
+    def sample_frames(self, metadata, num_frames=4, **_):
+        return np.linspace(0, metadata.total_num_frames - 1, num_frames).round().astype(int)
 
     def __call__(self, videos, video_metadata, do_sample_frames=True, **_):
         patches, grids = [], []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -11,26 +11,31 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from prefixkv._checks import check_int, check_number, describe
 from prefixkv._extras import require
 from prefixkv.errors import InvalidTypeError, InvalidValueError
-from prefixkv.hf._media.images import copy_image
+from prefixkv.hf._media.images import copy_image, decode_image
+from prefixkv.hf._media.sources import take
+
+Sample = Callable[[VideoMetadata], Iterable[int]]
+"""Picks frames, by their numbers."""
+
+_LOUDEST = 16  # Lossy codecs and effects overshoot 1. Integers cast to floats go far beyond.
 
 # A file may be a playlist, from which FFmpeg would go on to open other files and URLs.
 _NO_PROTOCOLS = {"protocol_whitelist": "none"}
 
 
-def copy_video(given: Any, name: str) -> tuple[NDArray[np.uint8], float | None]:
-    """Its frames as `[frames, height, width, 3]`, and how many it has a second, if that was given."""
+def copy_video(given: Any, name: str) -> tuple[list[bytes | Image.Image], float | None]:
+    """Its frames, and how many it has a second, if that was given."""
     frames, fps = _split_rate(given)
     if not isinstance(frames, list | tuple) and getattr(frames, "ndim", 0) != 4:
         raise InvalidTypeError(f"{name} must be a path, a list of images or a 4-D array, not {describe(frames)}")
-    images = [copy_image(frame, f"frame {at} of {name}").convert("RGB") for at, frame in enumerate(frames)]
-    if len({image.size for image in images}) != 1:
-        raise InvalidValueError(f"{name} needs at least one frame, and all of one size")
-    return np.stack(list(map(np.asarray, images))), None if fps is None else check_number(f"{name}'s frame rate", fps)
+    images = [take(frame, f"frame {at} of {name}", copy_image) for at, frame in enumerate(frames)]
+    return images, None if fps is None else check_number(f"{name}'s frame rate", fps)
 
 
 def copy_audio(given: Any, name: str) -> tuple[NDArray[np.float32], int | None]:
@@ -44,32 +49,31 @@ def copy_audio(given: Any, name: str) -> tuple[NDArray[np.float32], int | None]:
         raise InvalidTypeError(f"{name} must hold floats from -1 to 1, not {samples.dtype}: divide by its full scale")
     if samples.ndim != 1 or not samples.size:
         raise InvalidValueError(f"{name} must be one channel of samples, not {list(samples.shape)}: average them")
-    if not np.isfinite(samples).all():
-        raise InvalidValueError(f"{name} holds NaN or infinity")
     return samples.astype(np.float32), None if rate is None else check_int(f"{name}'s sampling rate", rate, 1)
 
 
-def decode_video(content: Any, name: str, video_processor: Any) -> tuple[NDArray[np.uint8], VideoMetadata]:
-    """The frames that the processor would sample, and where they come from."""
+def decode_video(content: Any, name: str, sample: Sample) -> tuple[NDArray[np.uint8], VideoMetadata]:
+    """The frames that `sample` picks, and where they come from."""
     if not isinstance(content, bytes):
-        frames, fps = content
-        metadata = _sampled(video_processor, len(frames), fps, *frames.shape[1:3])
-        return frames[metadata.frames_indices], metadata
+        images = [decode_image(frame, f"frame {at} of {name}") for at, frame in enumerate(content[0])]
+        if len({image.size for image in images}) != 1:
+            raise InvalidValueError(f"{name} needs at least one frame, and all of one size")
+        metadata, indices = _sampled(sample, len(images), content[1], *images[0].size)
+        return np.stack([np.asarray(images[index].convert("RGB")) for index in indices]), metadata
     with _opened(content, name, "video") as (container, stream):
-        # Many files do not state how many frames they have.
-        packets = [packet.is_discard for packet in container.demux(stream) if packet.size]
-        if (count := packets.count(False)) == 0 or len(packets) < stream.frames - 1:
-            raise ValueError(f"it is cut short, after {count} frames")
-        fps, size = float(stream.average_rate or stream.guessed_rate), (stream.height, stream.width)
-    metadata = _sampled(video_processor, count, fps, *size)
-    kept: dict[int, Any] = dict.fromkeys(indices := metadata.frames_indices or [])
+        times, fps = _find_times(container, stream)
+        width = round(stream.width * (stream.sample_aspect_ratio or 1))
+        metadata, indices = _sampled(sample, len(times), fps, width, stream.height)
+    # A processor takes frames to be evenly spaced, so give it those that are on the screen at such times.
+    shown = (np.searchsorted(times, (np.array(indices) + 0.5) / fps) - 1).tolist()
+    kept: dict[int, Any] = dict.fromkeys(shown)
     with _opened(content, name, "video") as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
-            if index in kept:  # Phones store a film on its side, with a note to turn it.
-                kept[index] = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+            if index in kept:
+                kept[index] = _as_displayed(frame, width)
         if any(frame is None for frame in kept.values()):
-            raise ValueError(f"not all of its {count} frames can be decoded")
-        frames = np.stack([kept[index] for index in indices])
+            raise ValueError(f"not all of its {len(times)} frames can be decoded")
+        frames = np.stack([kept[index] for index in shown])
     metadata.height, metadata.width = frames.shape[1:3]
     return frames, metadata
 
@@ -78,13 +82,47 @@ def decode_audio(content: Any, name: str, rate: int) -> NDArray[np.float32]:
     """One channel of samples at `rate`."""
     if isinstance(content, bytes):
         with _opened(content, name, "audio") as (container, stream):
-            return _resample(container.decode(stream), rate)
-    samples: NDArray[np.float32] = content[0]
-    if content[1] in (None, rate):
-        return samples
-    frame = _import_av().AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
-    frame.sample_rate = content[1]
-    return _resample([frame], rate)
+            samples = _resample(container.decode(stream), rate)
+    elif content[1] in (None, rate):
+        samples = content[0]
+    else:
+        frame = _import_av().AudioFrame.from_ndarray(content[0][None], format="fltp", layout="mono")
+        frame.sample_rate = content[1]
+        samples = _resample([frame], rate)
+    if not (peak := np.abs(samples).max()) < _LOUDEST:
+        raise InvalidValueError(f"{name} must hold floats from -1 to 1, and reaches {peak:g}")
+    return samples
+
+
+def _find_times(container: Any, stream: Any) -> tuple[NDArray[np.float64], float]:
+    """When each frame appears, in seconds from the first, and their rate. Many files state neither rightly."""
+    stated_rate, num_packets, end = float(stream.average_rate or stream.guessed_rate), 0, 0.0
+    times: list[float] = []
+    for packet in container.demux():
+        time = None if packet.pts is None else float(packet.pts * packet.time_base)
+        end = max(end, 0 if time is None else time + float((packet.duration or 0) * packet.time_base))
+        if packet.stream is stream and packet.size:
+            num_packets += 1
+            times += [] if packet.is_discard else [len(times) / stated_rate if time is None else time]
+    lacks_frames = max(num_packets, end * stated_rate) < stream.frames - 1
+    if not times or lacks_frames or 0 < end < 0.9 * (container.duration or 0) / 1e6 - 0.5:
+        raise ValueError(f"it is cut short, after {len(times)} frames")
+    since_first, gaps = np.sort(times) - min(times), len(times) - 1
+    if not since_first[-1]:
+        return np.arange(len(times)) / stated_rate, stated_rate
+    if abs(since_first[-1] * stated_rate - gaps) < 0.5:
+        return since_first, stated_rate
+    return since_first, gaps / float(since_first[-1])
+
+
+def _as_displayed(frame: Any, width: int) -> NDArray[np.uint8]:
+    """Phones store a film on its side or mirrored, with a matrix that says so."""
+    pixels: NDArray[np.uint8] = frame.to_ndarray(format="rgb24", width=width)
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return pixels
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    pixels, across, down = (pixels, a, d) if abs(a) >= abs(b) else (pixels.swapaxes(0, 1), c, b)
+    return pixels[:: -1 if down < 0 else 1, :: -1 if across < 0 else 1]
 
 
 def _resample(frames: Iterable[Any], rate: int) -> NDArray[np.float32]:
@@ -100,11 +138,10 @@ def _split_rate(given: Any) -> tuple[Any, Any]:
     return given if has_rate else (given, None)
 
 
-def _sampled(video_processor: Any, count: int, fps: float | None, height: int, width: int) -> VideoMetadata:
+def _sampled(sample: Sample, count: int, fps: float | None, width: int, height: int) -> tuple[VideoMetadata, list[int]]:
     metadata = VideoMetadata(count, fps, width, height, duration=fps and count / fps)
-    indices = video_processor.sample_frames(metadata=metadata) if video_processor.do_sample_frames else range(count)
-    metadata.frames_indices = list(map(int, indices))
-    return metadata
+    metadata.frames_indices = indices = list(map(int, sample(metadata)))
+    return metadata, indices
 
 
 @contextmanager

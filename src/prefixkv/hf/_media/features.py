@@ -36,6 +36,9 @@ class Features:
     def __getitem__(self, rows: slice) -> Features:
         return Features(*map_tensors(lambda x: x[rows], (self.of_all_rows, self.of_media_rows)))
 
+    def copy(self) -> Features:
+        return Features(*map_tensors(Tensor.clone, (self.of_all_rows, self.of_media_rows)))
+
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for x in tensors_in((self.of_all_rows, self.of_media_rows)))

@@ -38,6 +38,8 @@ def _upright(given: bytes | Image.Image, name: str) -> Image.Image:
         raise InvalidValueError(f"{name} cannot be read: {error}") from error
     if 0 in image.size:
         raise InvalidValueError(f"{name} has no pixels")
+    if image.mode.startswith(("I", "F")):  # Processors would clip these to 8 bits.
+        return _read_array(np.asarray(image) / 65535 if image.mode.startswith("I;16") else np.asarray(image), name)
     return image
 
 

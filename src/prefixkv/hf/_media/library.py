@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from prefixkv import Media, Prompt, digest
 from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.hf._media.clips import copy_audio, copy_video
 from prefixkv.hf._media.features import Features, count_rows, encode_tile
+from prefixkv.hf._media.images import copy_image
 from prefixkv.hf._media.lru import Lru
-from prefixkv.hf._media.modalities import IMAGE, MODALITIES, Modality
+from prefixkv.hf._media.modalities import AUDIO, IMAGE, MODALITIES, VIDEO, Modality
 from prefixkv.hf._media.placing import Run, find_runs, share_out, without_generated
 from prefixkv.hf._media.processing import Outline, Processor
 from prefixkv.hf._media.sources import Source, name_all, read_source
@@ -25,8 +27,10 @@ from prefixkv.hf._nested import tensors_in
 from prefixkv.hf._patches import same_objects
 from prefixkv.hf._tracing import sample_tokens
 
+_COPIERS = {IMAGE: copy_image, VIDEO: copy_video, AUDIO: copy_audio}
 _OUTLINES = 1024
 _INPUT_BYTES = _FEATURE_BYTES = 128 * 2**20
+_TAIL_ROWS, _TAIL_BYTES = 64, 64 * 2**20
 
 
 class Memory:
@@ -36,8 +40,9 @@ class Memory:
         self.outlines: Lru[Outline] = Lru(_OUTLINES)
         self.inputs: Lru[list[Inputs]] = Lru(_INPUT_BYTES)
         self.lengths: Lru[int] = Lru(_OUTLINES)  # Of tiles that only their encoder could measure.
-        # A hit ends on a block boundary, often a few rows before a tile does. Those must not cost an encoder run.
         self.features: Lru[Features] = Lru(_FEATURE_BYTES)
+        # A hit often ends a few rows before a tile does. Those must not cost an encoder run, however large it is.
+        self.tails: Lru[Features] = Lru(_TAIL_BYTES)
 
     def keep(self, key: bytes, outline: Outline, tiles: list[Inputs]) -> Outline:
         self.outlines.put(key, outline, 1)
@@ -45,7 +50,7 @@ class Memory:
         return outline
 
     def clear(self) -> None:
-        for cache in (self.outlines, self.inputs, self.lengths, self.features):
+        for cache in (self.outlines, self.inputs, self.lengths, self.features, self.tails):
             cache.clear()
 
 
@@ -85,7 +90,7 @@ class Library:
         self._memory = Memory()
         self._epoch = 0  # Counts `clear`s, after which the encoder may be another.
         self._objects: dict[Modality, list[Any]] = {}  # Of the processor that filled the memory.
-        self._treats_alone: dict[tuple[Modality, int, bool, str], bool] = {}
+        self._treats_alone: dict[tuple[Modality, bool, str], bool] = {}
 
     def clear(self) -> None:
         """Drop what is remembered, since the model has changed. Queued items are remembered again as they run."""
@@ -97,7 +102,8 @@ class Library:
         self.clear()
         self._memory = Memory()
 
-    def read(self, modality: Modality, given: Sequence[Any], salt: str | bytes | None, is_chat: bool) -> list[Item]:
+    def read(self, modality: Modality, given: Sequence[Any], salt: str | bytes | None, nested: bool) -> list[Item]:
+        """`nested` is as for `Processor.process`."""
         if not given:
             return []
         self.support.check(modality)
@@ -105,9 +111,9 @@ class Library:
         if not same_objects(objects, self._objects.setdefault(modality, objects)):
             self.forget()
             self._objects, self._treats_alone = {modality: objects}, {}
-        sources = [read_source(modality, index, each) for index, each in enumerate(given)]
-        nested, memory, items = is_chat and modality is IMAGE and len(sources) > 1, self._memory, []
-        together = len(sources) > 1 and not self._is_each_alone(modality, len(sources), nested, settings)
+        sources = [read_source(modality.name, index, each, _COPIERS[modality]) for index, each in enumerate(given)]
+        nested, memory, items = nested and modality is IMAGE and len(sources) > 1, self._memory, []
+        together = len(sources) > 1 and not self._is_each_alone(modality, nested, settings)
         nested &= together
         for group in [sources] if together else [[source] for source in sources]:
             key = digest(modality.name, [source.content for source in group], nested, settings, salt)
@@ -147,10 +153,13 @@ class Library:
         joined = {name: torch.cat(each) for name, each in grids.items()}
         return self.support.positions(np.append(tokens, self._text_token()), types, joined)
 
-    def features(self, tile: Tile, prompt: Prompt) -> Features:
-        """The prompt's adapter must be active, since it may adapt the encoder."""
+    def features(self, tile: Tile, prompt: Prompt, first: int) -> Features:
+        """From the tile's `first` placeholder on. The prompt's adapter must be active: it may adapt the encoder."""
         item, spans = tile.item, tile.spans
         key = spans[0].digest, tuple(span.length for span in spans), prompt.adapter, prompt.salt, self._epoch
+        remaining = sum(span.length for span in spans) - first
+        if remaining <= _TAIL_ROWS and (tail := item.memory.tails.get(key)):
+            return tail[-remaining:]
         features = item.memory.features.get(key)
         if features is None:
             tokens, is_placeholder = self._excerpt(prompt.tokens, spans)
@@ -159,11 +168,13 @@ class Library:
             inputs = inputs | self.support.token_types(types)
             features = encode_tile(self._model, item.modality, item.name, tokens, is_placeholder, inputs)
             item.memory.features.put(key, features, features.nbytes)
-        return features
+            tail = features[-_TAIL_ROWS:].copy()
+            item.memory.tails.put(key, tail, tail.nbytes)
+        return features[first:]
 
-    def _is_each_alone(self, modality: Modality, count: int, nested: bool, settings: str) -> bool:
-        if (key := (modality, count, nested, settings)) not in self._treats_alone:
-            self._treats_alone[key] = self.processor.treats_each_alone(modality, count, nested)
+    def _is_each_alone(self, modality: Modality, nested: bool, settings: str) -> bool:
+        if (key := (modality, nested, settings)) not in self._treats_alone:
+            self._treats_alone[key] = self.processor.treats_each_alone(modality, nested)
         return self._treats_alone[key]
 
     def _find_shares(

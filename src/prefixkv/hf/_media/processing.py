@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from prefixkv.hf._media.modalities import AUDIO, IMAGE, TOKEN_TYPE_ARGUMENTS, VI
 from prefixkv.hf._media.placing import find_runs
 from prefixkv.hf._media.sources import Source, name_all
 from prefixkv.hf._media.tiles import Inputs, image_length, split_image, usual_image_length
+from prefixkv.hf._nested import tensors_in
 from prefixkv.hf._patches import find_foreign_methods
 
 _OF_THE_TEXT = {"input_ids", "attention_mask", "labels", *TOKEN_TYPE_ARGUMENTS}
@@ -52,8 +54,16 @@ class Processor:
 
     def marker(self, modality: Modality) -> str | None:
         """The text that stands for one source in a prompt, before the processor expands it."""
-        marker = getattr(self._processor, f"{modality.name}_token", None) if self._is_whole else None
+        reads_markers = self._is_whole and not _mistral.writes_chats(self._processor.tokenizer)
+        marker = getattr(self._processor, f"{modality.name}_token", None) if reads_markers else None
         return None if marker is None else str(marker)
+
+    def check_chat_options(self, modality: Modality, names: Iterable[str]) -> None:
+        """`apply_chat_template` hands some of its arguments to the processor, which here never sees the chat."""
+        own = getattr(getattr(self._preprocessor(modality), "valid_kwargs", None), "__annotations__", {})
+        for name in names:
+            if name in own or name in ("processor_kwargs", "load_audio_from_video"):
+                raise InvalidValueError(f"chat_template_kwargs cannot hold {name}: set it on the processor itself")
 
     def usual_image_lengths(self) -> list[int | None]:
         """Those of a tile by the processor's settings and by the config, where tiles have one size."""
@@ -76,7 +86,9 @@ class Processor:
                 images = [decode_image(source.content, source.name) for source in sources]
                 output = self._call(IMAGE, [images] if nested else images, len(sources))
             elif modality is VIDEO:
-                frames, metadata = map(list, zip(*(decode_video(each.content, each.name, part) for each in sources)))
+                frames, metadata = map(
+                    list, zip(*(decode_video(each.content, each.name, self._sample) for each in sources))
+                )
                 output = self._call(VIDEO, frames, len(sources), video_metadata=metadata, do_sample_frames=False)
             else:
                 clips = [decode_audio(source.content, source.name, part.sampling_rate) for source in sources]
@@ -87,17 +99,17 @@ class Processor:
         except (ValueError, TypeError, LookupError, OSError, RuntimeError) as error:
             raise InvalidValueError(f"{name_all(sources)} cannot be processed: {error}") from error
 
-    def treats_each_alone(self, modality: Modality, count: int, nested: bool) -> bool:
-        """Whether each of `count` sources becomes what it would alone. Some processors number them, or split only a
+    def treats_each_alone(self, modality: Modality, nested: bool) -> bool:
+        """Whether each of several sources becomes what it would alone. Some processors number them, or split only a
         lone image into tiles."""
         if self.marker(modality) is None:
             return True
         trial = Source("a trial", _trial_content(modality))
         try:
-            alone, together = (self.process(modality, [trial] * n, nested and n > 1)[0] for n in (1, count))
+            alone, together = (self.process(modality, [trial] * n, nested and n > 1)[0] for n in (1, 2))
         except InvalidValueError:
             return False  # Together is always right, and only shares less.
-        return together.replacements == alone.replacements * count
+        return together.replacements == alone.replacements * 2
 
     def expand(self, text: str, replacements: dict[Modality, list[str]]) -> str:
         """The text with each marker replaced, as the processor does."""
@@ -126,13 +138,24 @@ class Processor:
                 return _mistral.process_audio(self._processor, clips, extractor.sampling_rate)
             return self._call(AUDIO, clips, len(clips), sampling_rate=extractor.sampling_rate)
 
-        output, limit = process(clips), getattr(extractor, "n_samples", None)
-        if limit and max(map(len, clips)) > limit:
-            start = self._inputs(process([samples[:limit] for samples in clips]))
-            if all(np.shape(start[name]) == np.shape(value) for name, value in self._inputs(output).items()):
-                seconds = limit / extractor.sampling_rate
-                raise ValueError(f"the processor would drop all after {seconds:g} seconds, so cut it into pieces")
+        output = process(clips)
+        for index, samples in enumerate(clips):  # Processors cut long clips in several ways, and all in silence.
+            other_end, count = samples.copy(), min(len(samples), extractor.sampling_rate // 4)
+            other_end[-count:] += np.sin(np.arange(count))
+            changed = process([*clips[:index], other_end, *clips[index + 1 :]])
+            if all(map(torch.equal, tensors_in(self._inputs(changed)), tensors_in(self._inputs(output)))):
+                seconds = len(samples) / extractor.sampling_rate
+                raise ValueError(
+                    f"the processor would drop the end of its {seconds:.1f} seconds, so cut it into pieces"
+                )
         return output
+
+    def _sample(self, metadata: Any) -> Iterable[int]:
+        """The frames that the processor would pick."""
+        part, options = self._preprocessor(VIDEO), getattr(self._processor, "videos_kwargs", {})
+        if not options.get("do_sample_frames", part.do_sample_frames):
+            return range(metadata.total_num_frames)
+        return list(part.sample_frames(metadata=metadata, **options))
 
     def _call(self, modality: Modality, media: list[Any], count: int, **options: Any) -> Any:
         """The output, with its tensors as torch's."""
