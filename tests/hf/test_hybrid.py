@@ -125,6 +125,18 @@ def test_a_state_from_old_weights_is_computed_again(kind):
     assert first.logprobs[0].top == pytest.approx(dict(enumerate(theirs.tolist())), abs=1e-3)
 
 
+def test_a_mixer_of_another_size_is_refused_until_the_old_one_is_back(model):
+    engine, layer = engine_of(model), model.model.layers[0]
+    own, layer.linear_attn = (
+        layer.linear_attn,
+        tiny_model("qwen3_next", linear_conv_kernel_dim=2).model.layers[0].linear_attn,
+    )
+    with pytest.raises(StateError, match="or its states"):
+        run(engine, tokens(9))
+    layer.linear_attn = own
+    assert run(engine, tokens(9)).token_ids == expected(model, tokens(9))
+
+
 def test_a_checkpoint_reaches_another_engine_through_the_store(model, tmp_path):
     with engine_of(model, store=tmp_path) as engine:
         run(engine, tokens(60))

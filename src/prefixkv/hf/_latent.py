@@ -65,7 +65,7 @@ def unexpanded(modules: Iterable[Any]) -> AbstractContextManager[None]:
 
 
 def up_projections(module: Any, latent: Tensor, heads: int, nope_dim: int) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`[heads, nope_dim, rank]`, `[heads, v_head_dim, rank]` and any bias `[heads, both]`, as the module has them now."""
+    """`[heads, nope_dim, rank]`, `[heads, v_head_dim, rank]` and any bias `[heads, both]`, as they are now."""
     projection, rank = module.kv_b_proj, latent.shape[-1]
     is_plain = type(projection) is nn.Linear and type(projection.weight) is nn.Parameter
     if is_plain and not (find_hooks([projection]) or find_global_hooks() or own_methods(projection)):

@@ -73,6 +73,7 @@ class Runner:
 
     def examine_again(self, interrupts: Interrupts) -> None:
         """Repeat the constructor's tests on a model that has changed. Raises `StateError` unless it still passes."""
+        passed = self._probe, self.library.support  # The owner may undo a change that fails.
         try:
             check_architecture(self.model)
             self._examine()
@@ -80,8 +81,11 @@ class Runner:
                 self._check_layers(len(self._probe.shape.attention))
                 raise StateError("the model's heads or windows have changed, or its states, so build a new Engine")
             self._compare(interrupts)
+            passed = self._probe, self.library.support
         except InvalidValueError as error:
             raise StateError(f"the model has changed, and now {error}") from error
+        finally:
+            self._probe, self.library.support = passed
 
     def sample_activations(self) -> list[Tensor]:
         with self._inference(None):
