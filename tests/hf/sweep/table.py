@@ -37,5 +37,6 @@ def _label(verdict):
         return f"Equal: {verdict.detail}" if verdict.given == "text" else _FORMS[verdict.detail]
     if verdict.outcome == "untested":
         return "Untested"
+    reason = re.sub(r"^\w+ 0 (?=changes)", "it ", verdict.detail)
     # Without the particulars, types that are refused for one cause share a row.
-    return "Refused: " + re.sub(r" \(.*| by [\d.]+%|, so .*|^(image|video|audio) 0 (?=can)", "", verdict.detail)
+    return "Refused: " + re.sub(r" \(.*| by [\d.]+%|, so .*|^\w+ 0 cannot be processed: ", "", reason)
