@@ -240,7 +240,7 @@ def test_frames_may_be_files_and_are_sampled_by_the_processors_settings(tmp_path
 
 
 def test_a_hit_that_ends_inside_a_clip_too_large_to_remember_needs_no_encoder(monkeypatch):
-    monkeypatch.setattr("prefixkv.hf._media.library._FEATURE_BYTES", 0)
+    monkeypatch.setattr("prefixkv.hf._media.items._FEATURE_BYTES", 0)
     case = case_of("qwen2_audio")
     a, b, again = case.prepare([2], "?"), case.prepare([3], "?"), case.prepare([2], "!")
     runs = count_calls(case.model.model.audio_tower)

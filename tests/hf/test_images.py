@@ -15,7 +15,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from prefixkv import InvalidValueError, PrefixKVError
 from prefixkv.hf import Engine, Request
-from prefixkv.hf._media import library
+from prefixkv.hf._media import items, library
 from tests.hf.helpers import SIZES, assert_idle, expected, run, small_engine, tokens
 from tests.hf.lora import lora, shake
 from tests.hf.sweep import checks
@@ -86,9 +86,9 @@ def test_what_is_remembered_of_an_image_obeys_salts_clear_and_the_switch(vlm):
 @pytest.mark.parametrize("split", [False, True])
 def test_mixed_batches_in_chunks_and_a_small_pool(split, remembers, monkeypatch):
     if not remembers:
-        monkeypatch.setattr(library, "_INPUT_BYTES", 0)
-        monkeypatch.setattr(library, "_FEATURE_BYTES", 0)
-        monkeypatch.setattr(library, "_TAIL_BYTES", 0)
+        monkeypatch.setattr(items, "_INPUT_BYTES", 0)
+        monkeypatch.setattr(items, "_FEATURE_BYTES", 0)
+        monkeypatch.setattr(items, "_TAIL_BYTES", 0)
     vlm = Idefics(split=split)
     cases = [(ONE, [A]), ("Look at nothing.", []), (TWO, [WIDE, B]), (ONE, [B]), ("<image><image>", [C, C])]
     answers = [vlm.expected(*case) for case in cases]

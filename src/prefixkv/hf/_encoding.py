@@ -16,7 +16,8 @@ from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.hf import _mistral
 from prefixkv.hf._chat import inline_media, render, template_options
-from prefixkv.hf._media.library import Item, Library, Tile
+from prefixkv.hf._media.items import Item, Tile
+from prefixkv.hf._media.library import Library
 from prefixkv.hf._media.modalities import AUDIO, IMAGE, MODALITIES
 from prefixkv.hf._media.placing import find_runs
 from prefixkv.hf._request import Request

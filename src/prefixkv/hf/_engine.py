@@ -17,7 +17,7 @@ from prefixkv.hf._encoding import Encoder
 from prefixkv.hf._interrupts import Interrupts
 from prefixkv.hf._job import Caller, Task, blaming
 from prefixkv.hf._loop import Loop, StepLimits
-from prefixkv.hf._media.library import Library
+from prefixkv.hf._manager import EngineManager
 from prefixkv.hf._progress import showing_progress
 from prefixkv.hf._request import Request
 from prefixkv.hf._result import Delta, Result, Score
@@ -111,7 +111,7 @@ class Engine:
         )
         with runner.lock, Interrupts() as interrupts:
             self._watch = Watch(runner, prefix_cache, interrupts)
-        self._manager = _Manager(
+        self._manager = EngineManager(
             pool.num_blocks,
             block_size,
             model=self._watch.identity.shared,
@@ -380,26 +380,6 @@ class Engine:
     def _leave(self, caller: Caller) -> None:
         if caller.unfinished:
             self._turns.soon(lambda: self._loop.cancel(caller.unfinished.values()))
-
-
-class _Manager(BlockManager):
-    """Makes `invalidate` and `clear` cover what is remembered of media."""
-
-    library: Library
-
-    def invalidate(
-        self, *, adapter: str | int | None = None, salt: str | bytes | None = None, media: bytes | str | None = None
-    ) -> None:
-        super().invalidate(adapter=adapter, salt=salt, media=media)
-        self.library.forget()
-
-    def clear(self, *, model: str | None = None) -> None:
-        super().clear(model=model)
-        self.library.forget()
-
-    def _rename(self, model: str) -> None:
-        """The engine's own `clear`. Nobody has asked it to forget the media of queued requests."""
-        super().clear(model=model)
 
 
 def _listed(requests: Iterable[Request]) -> list[Request]:

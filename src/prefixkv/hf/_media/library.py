@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,67 +15,18 @@ from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.hf._media.clips import copy_audio, copy_video
 from prefixkv.hf._media.features import Features, count_rows, encode_tile
 from prefixkv.hf._media.images import copy_image
-from prefixkv.hf._media.lru import Lru
+from prefixkv.hf._media.items import Item, Memory, Tile
 from prefixkv.hf._media.modalities import AUDIO, IMAGE, MODALITIES, VIDEO, Modality
 from prefixkv.hf._media.placing import Run, find_runs, share_out, without_generated
-from prefixkv.hf._media.processing import Outline, Processor
-from prefixkv.hf._media.sources import Source, name_all, read_source
+from prefixkv.hf._media.processing import Processor
+from prefixkv.hf._media.sources import read_source
 from prefixkv.hf._media.support import Support
 from prefixkv.hf._media.tiles import Inputs
-from prefixkv.hf._nested import tensors_in
 from prefixkv.hf._patches import same_objects
 from prefixkv.hf._tracing import sample_tokens
 
 _COPIERS = {IMAGE: copy_image, VIDEO: copy_video, AUDIO: copy_audio}
-_OUTLINES = 1024
-_INPUT_BYTES = _FEATURE_BYTES = 128 * 2**20
-_TAIL_ROWS, _TAIL_BYTES = 64, 64 * 2**20
-
-
-class Memory:
-    """What is remembered of recent media. It is keyed by salt too, or timing would tell what another tenant sent."""
-
-    def __init__(self) -> None:
-        self.outlines: Lru[Outline] = Lru(_OUTLINES)
-        self.inputs: Lru[list[Inputs]] = Lru(_INPUT_BYTES)
-        self.lengths: Lru[int] = Lru(_OUTLINES)  # Of tiles that only their encoder could measure.
-        self.features: Lru[Features] = Lru(_FEATURE_BYTES)
-        # A hit often ends a few rows before a tile does. Those must not cost an encoder run, however large it is.
-        self.tails: Lru[Features] = Lru(_TAIL_BYTES)
-
-    def keep(self, key: bytes, outline: Outline, tiles: list[Inputs]) -> Outline:
-        self.outlines.put(key, outline, 1)
-        self.inputs.put(key, tiles, sum(tensor.nbytes for tensor in tensors_in(tiles)))
-        return outline
-
-    def clear(self) -> None:
-        for cache in (self.outlines, self.inputs, self.lengths, self.features, self.tails):
-            cache.clear()
-
-
-@dataclass(frozen=True)
-class Item:
-    """What one call of the processor takes: a source or, if it treats them together, all of a prompt's."""
-
-    modality: Modality
-    sources: list[Source]
-    nested: bool
-    key: bytes
-    outline: Outline
-    memory: Memory  # As of its arrival, so that it cannot bring back what `Library.forget` has dropped since.
-
-    @property
-    def name(self) -> str:
-        return name_all(self.sources)
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The `index`-th tile of an item, with a span for each of its runs of placeholders in a prompt."""
-
-    item: Item
-    index: int
-    spans: list[Media]
+_TAIL_ROWS = 64
 
 
 class Library:

@@ -101,9 +101,8 @@ class Support:
         two_way, windows_overstepped = set(), []
         for layer, (call, spec) in enumerate(zip(calls, probe.shape.attention)):
             stored: Any = probe.shape.attention[spec.source] if isinstance(spec, SharedKV) else spec
-            near = (
-                at > at[:, None] - _WINDOW if stored.window else at >= at[:, None] - at[:, None] % (stored.chunk or 99)
-            )
+            first = at - _WINDOW + 1 if stored.window else at - at % (stored.chunk or len(at))
+            near = at >= first[:, None]
             allowed = call.mask.allows(at, at) if isinstance(call.mask, MaskRule) else ~causal
             if torch.equal(allowed, causal & near):
                 continue
