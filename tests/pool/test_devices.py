@@ -54,6 +54,24 @@ def test_the_engine_ignores_the_default_device():
     assert got == generate(model)
 
 
+@pytest.mark.parametrize("kind", ["kimi_linear", "llama4_text"])
+def test_so_do_its_states_latents_sampling_and_scoring(kind):
+    pytest.importorskip("transformers")
+    from prefixkv.hf import Request
+    from tests.hf.helpers import small_engine, tokens
+    from tests.hf.sweep.tiny import tiny_model
+
+    def generate(model):
+        engine, options = small_engine(model), {"temperature": 1, "top_k": 9, "top_p": 0.9, "seed": 0, "logprobs": 1}
+        results = engine.generate([Request(tokens(22), max_new_tokens=3, n=2, prompt_logprobs=0, **options)])
+        return results, engine.score(tokens(22), [tokens(3), tokens(5, 1)])
+
+    model = tiny_model(kind)
+    with elsewhere():
+        got = generate(model)
+    assert got == generate(model)
+
+
 @pytest.fixture
 def pinning(monkeypatch):
     """A `Device` that believes it is on a GPU, and a CUDA runtime that records what is pinned."""

@@ -68,8 +68,8 @@ def _check_layers_read_their_own_kv(model: Any, configs: list[Any], num_layers: 
     written = [call.k[0, :, -1].flatten().float() for call in prefill]
     for layer, call in enumerate(decode):
         read = call.k[0, :, -2].flatten()
-        distances = torch.tensor([(each - read).norm() if len(each) == len(read) else torch.inf for each in written])
-        writer = int(distances.argmin())
+        distances = [float((each - read).norm()) if len(each) == len(read) else torch.inf for each in written]
+        writer = distances.index(min(distances))
         if distances[writer] < distances[layer] / 2:
             refuse(
                 model,

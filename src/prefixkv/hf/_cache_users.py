@@ -58,7 +58,8 @@ def find_cache_users(model: Any, configs: list[Any]) -> CacheUsers:
         return own(*args, **kwargs)
 
     try:
-        states: Any = DynamicCache(config=model.config)
+        with torch.device(model.device):  # Its layers keep their lengths on the default device.
+            states: Any = DynamicCache(config=model.config)
         watched = {
             "update_conv_state": partial(update, "conv", states.update_conv_state),
             "update_recurrent_state": partial(update, "recurrent", states.update_recurrent_state),

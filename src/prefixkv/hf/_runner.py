@@ -38,6 +38,8 @@ _NO_PEAKS = torch.empty(0, 2, device="cpu")
 class Runner:
     """Raises `InvalidTypeError` or `InvalidValueError` for a model that cannot be run."""
 
+    _probe: Probe
+
     def __init__(self, model: Any, processor: Any, kv_dtype: object, expand_latent: bool) -> None:
         self.model = unwrap(model)
         check_architecture(self.model)

@@ -99,7 +99,7 @@ class Library:
             for span in tile.spans:
                 types[span.start : span.start + span.length] = tile.item.modality.token_type
             for name, grid in tile.item.outline.grids.items() if tile.index == 0 else ():
-                grids.setdefault(name, []).append(torch.as_tensor(grid))
+                grids.setdefault(name, []).append(torch.as_tensor(grid, device="cpu"))
         joined = {name: torch.cat(each) for name, each in grids.items()}
         return self.support.positions(np.append(tokens, self._text_token()), types, joined)
 

@@ -180,7 +180,7 @@ class Processor:
                 name for name, x in inputs.items() if isinstance(x, torch.Tensor) and x.shape == ids.shape
             ]:
                 raise ValueError(f"the model needs {per_token[0]} for the whole prompt, which Engine does not derive")
-            found = [length for _, length in find_runs(ids[0].numpy(), modality.placeholder(self._config))]
+            found = [length for _, length in find_runs(ids[0].numpy(force=True), modality.placeholder(self._config))]
             if not found:
                 raise ValueError(f"the processor gives it none of the model's {modality.name} placeholders")
             runs = runs or [found]
