@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import PreTrainedTokenizerBase, SequenceFeatureExtractor
+from transformers import PreTrainedTokenizerBase
 
 from prefixkv import Adapter, Prompt
 from prefixkv._checks import describe
@@ -20,6 +20,7 @@ from prefixkv.hf._media.items import Item, Tile
 from prefixkv.hf._media.library import Library
 from prefixkv.hf._media.modalities import AUDIO, IMAGE, MODALITIES
 from prefixkv.hf._media.placing import find_runs
+from prefixkv.hf._media.processing import bare_modality
 from prefixkv.hf._request import Request
 
 _CONTEXT_TOKENS = 4  # Of a prompt, before a continuation's text.
@@ -39,7 +40,7 @@ def find_tokenizer(processor: Any) -> Any:
     tokenizer = getattr(processor, "tokenizer", processor)
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         return tokenizer
-    if processor is None or hasattr(processor, "preprocess") or isinstance(processor, SequenceFeatureExtractor):
+    if processor is None or bare_modality(processor):
         return None
     raise InvalidTypeError(f"processor must be a tokenizer, a processor or None, not {describe(processor)}")
 

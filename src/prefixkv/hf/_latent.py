@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prefixkv.errors import StateError
+from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.hf._patches import find_global_hooks, find_hooks, own_methods
 from prefixkv.hf._survey import overriding, wrapping
-
-_MAX_WIDTH = 576  # The kernels' largest head.
+from prefixkv.pool import Latent
 
 
 @contextmanager
@@ -36,14 +35,15 @@ def watching_latents(model: Any) -> Iterator[dict[Any, tuple[Tensor, Tensor]]]:
 
 def can_absorb(module: Any, latent: Tensor, rope: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether the K and V that reached attention are those of the formulas above. The names used are private."""
-    if latent.shape[:-1] != rope.shape[:-1] or latent.shape[1] != 1 or latent.shape[3] + rope.shape[3] > _MAX_WIDTH:
+    if latent.shape[:-1] != rope.shape[:-1] or latent.shape[1] != 1:
         return False
     try:
+        Latent(latent.shape[3] + rope.shape[3], latent.shape[3])  # It refuses one too wide for the kernels.
         w_k, w_v, bias = up_projections(module, latent, k.shape[1], k.shape[3] - rope.shape[3])
         ours = latent @ torch.cat([w_k, w_v], 1).mT + (0 if bias is None else bias[:, None])
         k_nope, v_ours = ours.tensor_split([w_k.shape[1]], -1)
         return _is_close(torch.cat([k_nope, rope.expand(-1, k.shape[1], -1, -1)], -1), k) and _is_close(v_ours, v)
-    except (StateError, RuntimeError):
+    except (InvalidValueError, StateError, RuntimeError):
         return False
 
 

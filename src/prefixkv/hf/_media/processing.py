@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from transformers import BaseImageProcessor, ProcessorMixin, SequenceFeatureExtractor
+from transformers import ProcessorMixin, SequenceFeatureExtractor
 from transformers.feature_extraction_utils import BatchFeature
 
 from prefixkv import digest
@@ -125,7 +125,7 @@ class Processor:
         if self._is_whole:
             parts = [getattr(processor, name, None) for name in modality.preprocessors]
         else:
-            parts = [processor] if _bare_modality(processor) is modality else []
+            parts = [processor] if bare_modality(processor) is modality else []
         for part in filter(None, parts):
             return part
         raise InvalidValueError(
@@ -200,9 +200,10 @@ def _trial_content(modality: Modality) -> Any:
     return np.sin(np.arange(16000, dtype=np.float32)), None
 
 
-def _bare_modality(part: Any) -> Modality | None:
+def bare_modality(part: Any) -> Modality | None:
+    """What it reads, if it is one bare part of a processor."""
     if isinstance(part, SequenceFeatureExtractor):
         return AUDIO
     if hasattr(part, "sample_frames"):
         return VIDEO
-    return IMAGE if isinstance(part, BaseImageProcessor) or hasattr(part, "preprocess") else None
+    return IMAGE if hasattr(part, "preprocess") else None
