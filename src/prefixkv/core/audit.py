@@ -23,6 +23,9 @@ def audit(parts: Parts) -> None:
     locks = Counter(parts.holders.last_nodes() + parts.leases.last_nodes() + list(parts.queue.locked_for))
     _require(locks.keys() <= set(nodes), "a locked node is not in the tree")
     _require(parts.tree.num_evictable == sum(node.is_evictable for node in nodes), "the evictable nodes are miscounted")
+    listed = {node for listing in parts.tree.nodes_by_dependency.values() for node in listing}
+    named = {node for node in nodes if node.scope.marks or (node.parent is None and node.scope.dependencies())}
+    _require(listed == named, "a node is missing from the list that invalidation uses, or has stayed in it")
     for node in nodes:
         _check_node(node, locks[node])
     for state in states:
@@ -72,7 +75,7 @@ def _check_indices(parts: Parts, states: list[SequenceState]) -> None:
 
 
 def _check_node(node: Node, num_locks: int) -> None:
-    groups, length, children = node.table.groups, len(node.tokens), node.children
+    groups, length, children = node.table.groups, node.num_tokens, node.children
     size, num_columns, is_root = groups.block_size, node.end_column - node.start_column, node.parent is None
     num_locks += sum(child.lock_count > 0 for child in children.values())
     _require(node.lock_count == num_locks, "a node's lock count is off")
@@ -82,7 +85,8 @@ def _check_node(node: Node, num_locks: int) -> None:
     _require(groups.count_columns(length) == num_columns, "a node's tokens do not fit its columns")
     _require(len(node.table.ids) == num_columns * groups.count, "a node's blocks do not fit its columns")
     _require(length % size == 0 or (length < size and not children), "a node ends in mid-block")
-    _require(node.spans == spans_within(node.spans, node.offset, node.offset + length), "a node has a stray span")
+    spans = spans_within(node.spans, node.offset, node.offset + len(node.tokens))
+    _require(node.spans == spans and len(set(spans)) == len(spans), "a node has a stray span")
     _require(node.sorted_child_keys in (None, sorted(children)), "the sorted child keys are off")
     _require(not any(HOLE in node.table.group(group) for group in groups.full), "a full-attention group has a hole")
     columns = [node.start_column, *(point.column for point in node.points), node.end_column + 1]
@@ -112,6 +116,7 @@ def _check_state(parts: Parts, state: SequenceState) -> None:
         _require(HOLE not in table.group(group, first), "a sequence lacks a block that it reads")
     for node in state.last_node.path_after(0) if state.last_node else ():
         end, own = node.end_column * size, table.columns(node.start_column, node.end_column)
-        _require(end <= min(num_computed, state.num_known), "an unfinished block is locked")
-        _require(node.scope == state.scope and node.tokens_agree_until(state, end) == end, "a path has other tokens")
+        _require(end <= min(num_computed, state.num_keyed), "an unfinished block is locked")
+        is_same = node.scope.key == state.scope.key and node.agrees_until(state, end) == end
+        _require(is_same, "a path has other content")
         _require(all(a == b or HOLE in (a, b) for a, b in zip(own.ids, node.table.ids)), "a duplicate was not merged")

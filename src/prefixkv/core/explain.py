@@ -61,40 +61,46 @@ def _find_reason(parts: Parts, content: Content, match: PrefixMatch) -> _Finding
         return "window", end, f"the tokens match up to position {end}, but the window or chunk before it is gone"
     if cause := parts.evictor.history.recall(content, match.num_equal_columns):
         return cause, end, f"the block at position {end} was {cause}"
-    position, tokens_position, continues = _divergence(match.node, match.num_equal_columns, content, size)
-    if position < tokens_position:
+    position, other = _divergence(match.node, match.num_equal_columns, content, size)
+    # It has the same token there, so something else differs.
+    if other is not None and position < other.tokens_agree_until(content, end + size + content.scope.lookahead):
+        if differences := _differences(content.scope.before(position + 1), other.scope.before(position + 1)):
+            reason = f"from position {position} on, these tokens are cached under a different {_spell(differences)}"
+            return differences[0], position, reason
         return "media", position, f"what is cached has a different image or other media at position {position}"
     if finding := _in_another_scope(parts, content, match.num_equal_columns):
         return finding
-    if continues and position:
+    if other is not None and 0 < position < min(len(content.tokens), other.offset + len(other.tokens)):
         return "tokens", position, f"the tokens differ at position {position} from what is cached"
     return "never_seen", position, f"the tokens from position {position} on were never seen, or not lately"
 
 
-def _divergence(node: Node | None, column: int, content: Content, size: int) -> tuple[int, int, bool]:
-    """Find where the closest cached continuation differs, where its tokens do, and whether it goes on from there."""
-    end = min(len(content.tokens), (column + 1) * size)
-    candidates = [] if node is None else [node] if column < node.end_column else list(node.children.values())
-    results = []
-    for other in candidates:
-        position = other.agrees_until(content, end)
-        continues = position < min(end, other.offset + len(other.tokens))
-        results.append((position, other.tokens_agree_until(content, end), continues))
-    return max(results, default=(column * size, column * size, False))
+def _divergence(node: Node | None, column: int, content: Content, size: int) -> tuple[int, Node | None]:
+    """Find the first token at which the closest cached continuation differs, and that continuation."""
+    end, lookahead = min(content.num_tokens, (column + 1) * size), content.scope.lookahead
+    candidates = [] if node is None else [node] if column < node.end_column else node.children.values()
+
+    def closeness(other: Node) -> tuple[int, int, int]:
+        num_equal_tokens = other.tokens_agree_until(content, end + lookahead)
+        return min(other.agrees_until(content, end) + lookahead, num_equal_tokens), num_equal_tokens, other.end_position
+
+    closest = max(candidates, key=closeness, default=None)
+    return column * size if closest is None else closeness(closest)[0], closest
 
 
 def _in_another_scope(parts: Parts, content: Content, num_equal_columns: int) -> _Finding | None:
     size, best = parts.tree.groups.block_size, None
+    unmarked = Content(content.scope.before(0), content.tokens, content.spans)
     for root in parts.tree.roots.values():
-        column = parts.tree.walk(root, content, (len(content.tokens) - 1) // size)[1]
-        differences = _differences(content.scope, root.scope)
-        if column > num_equal_columns and differences and (best is None or (-len(differences), column) > best[0]):
-            best = (-len(differences), column), differences
+        for candidate in (content, unmarked) if content.scope.marks else (content,):
+            node, column, _ = parts.tree.walk(root, candidate, (len(content.tokens) - 1) // size)
+            differences = _differences(content.scope.before(column * size), node.scope.before(column * size))
+            if column > num_equal_columns and differences and (best is None or (-len(differences), column) > best[0]):
+                best = (-len(differences), column), differences
     if best is None:
         return None
     (_, column), differences = best
-    what = " and ".join("version of the adapter" if kind == "version" else kind for kind in differences)
-    reason = f"{column * size} of these tokens are cached under a different {what}"
+    reason = f"{column * size} of these tokens are cached under a different {_spell(differences)}"
     return differences[0], num_equal_columns * size, reason
 
 
@@ -104,4 +110,10 @@ def _differences(mine: Scope, theirs: Scope) -> list[Kind]:
         kinds.append("adapter")
     elif mine.version != theirs.version:
         kinds.append("version")
-    return [*kinds, "salt"] if mine.salt != theirs.salt else kinds
+    elif mine.mark_of("adapter") != theirs.mark_of("adapter"):
+        kinds.append("adapter")
+    return kinds if (mine.salt, mine.mark_of("salt")) == (theirs.salt, theirs.mark_of("salt")) else [*kinds, "salt"]
+
+
+def _spell(differences: list[Kind]) -> str:
+    return " and ".join("version of the adapter" if kind == "version" else kind for kind in differences)

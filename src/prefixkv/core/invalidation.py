@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from prefixkv.core.cache.listener import EVERYTHING
+from prefixkv.core.cache.node import Node
 from prefixkv.core.parts import Parts
 from prefixkv.core.values.content import Content, Dependency
 
@@ -20,13 +21,24 @@ def drop(parts: Parts, stale: list[Dependency], model: str) -> None:
             holder.detach()
     parts.queue.unlock_all()
     leases = parts.leases.suspend_where(is_stale)
-    named_roots = [root for each in stale for root in tree.roots_by_dependency.get(each, ())]
-    for root in list(tree.roots.values()) if is_all else named_roots:
+
+    def cut(node: Node, position: int) -> None:
+        """Drop the KV that depends on `position`, if `node` has any."""
+        if node.parent is not None and position < node.offset + len(node.tokens):
+            column = (position - node.scope.lookahead) // tree.groups.block_size
+            parts.evictor.invalidate(node, max(node.start_column, column))
+
+    for root in list(tree.roots.values()) if is_all else ():
         parts.evictor.invalidate(root, 0)
+    for dependency in stale:
+        for node in list(tree.nodes_by_dependency.get(dependency, ())):
+            if mark := node.scope.mark_of(dependency[0]):
+                cut(node, mark.position)
+            else:
+                parts.evictor.invalidate(node, 0)
     for node in () if media is None else tree.nodes():
-        if node.parent is not None and node.has_media(media):
-            start = min(span.start for span in node.spans if span.digest == media)
-            parts.evictor.invalidate(node, max(node.start_column, start // tree.groups.block_size))
+        if node.has_media(media):
+            cut(node, min(span.start for span in node.spans if span.digest == media))
     for lease in leases:
         parts.leases.resume(lease)
     for listener in tree.listeners:

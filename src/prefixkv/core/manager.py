@@ -105,6 +105,7 @@ class BlockManager:
         self._tree = RadixTree(Groups(block_size, kinds, recurrent), num_blocks, policy, partial_hits and not recurrent)
         self._parts = Parts(model, self._tree, prefix_cache, clock, max_running)
         self._lifecycle = self._parts.lifecycle
+        self._key_lookahead = 0
         self._transfers: Transfers | None = None
         self._events: Events | None = None
         self._owner = threading.get_ident()
@@ -159,7 +160,7 @@ class BlockManager:
         expected to branch: a hybrid model keeps a resume point at the last block boundary up to each. Raises
         `CapacityError` if the prompt could not run even in an empty pool.
         """
-        content, parts, holders = content_of(prompt), self._parts, self._parts.holders
+        content, parts, holders = content_of(prompt, self._key_lookahead), self._parts, self._parts.holders
         cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, NEVER)
         if type(store) is not bool:
             check_type("store", store, bool)
@@ -212,25 +213,25 @@ class BlockManager:
 
     def probe(self, prompt: Prompt | TokensLike) -> Probe:
         """What `prompt` would reuse and need now. Changes nothing, and reveals nothing across salts."""
-        content, available = content_of(prompt), self._tree.allocator.num_available
+        content, available = content_of(prompt, self._key_lookahead), self._tree.allocator.num_available
         match, _, blocks_at_once, peak_blocks = prompt_cost(self._tree, content)
         return Probe(match.num_tokens, blocks_at_once if blocks_at_once <= available else peak_blocks)
 
     def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
         """A 63-bit hash for each full block, covering model, adapter, salt, media and all earlier tokens."""
-        content = content_of(prompt)
-        return chain(content, 0, len(content.tokens), self.block_size, root_hash(self.model, content.scope))
+        content = content_of(prompt, self._key_lookahead)
+        return chain(content, 0, content.num_tokens, self.block_size, root_hash(self.model, content.scope))
 
     def explain(self, prompt: Prompt | TokensLike) -> Explanation:
         """Why the hit for `prompt` ends where it does. It can reveal what other tenants sent: for operators only."""
-        return explain(self._parts, content_of(prompt))
+        return explain(self._parts, content_of(prompt, self._key_lookahead))
 
     def retain(self, prompt: Prompt | TokensLike, *, priority: int = 1, ttl: float | None = None) -> Lease:
         """Have the blocks of `prompt` evicted last, lower priorities first, for `ttl` seconds or until released.
 
         It covers blocks that are cached later too, and never starves a sequence.
         """
-        content, priority = content_of(prompt), check_int("priority", priority, 0)
+        content, priority = content_of(prompt, self._key_lookahead), check_int("priority", priority, 0)
         ttl = None if ttl is None else check_number("ttl (a number of seconds)", ttl, zero=True, high=inf)
         return self._parts.leases.add(content, priority, ttl)
 

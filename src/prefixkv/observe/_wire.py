@@ -38,8 +38,12 @@ def _extra_keys(event: BlocksStored, adapter: str | None, size: int) -> list[lis
         name = _text(digest) if isinstance(digest, str) else digest.hex()
         for at in range(max(0, (start - event.start) // size), min(len(keys), -((event.start - end) // size))):
             keys[at].append([name, start - event.start - at * size])
-    if event.salt_digest is not None and event.parent_hash is None:
-        keys[0].append(event.salt_digest.hex())
+    if event.adapter_start and 0 <= (at := (event.adapter_start - event.start) // size) < len(keys):
+        keys[at].append(["adapter_start", event.adapter_start])
+    if event.salt_digest is not None and 0 <= (at := (event.salt_start - event.start) // size) < len(keys):
+        keys[at].append(event.salt_digest.hex())
+        if event.salt_start:
+            keys[at].append(["salt_start", event.salt_start])
     return [each or None for each in keys] if any(keys) else None
 
 

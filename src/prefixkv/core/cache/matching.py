@@ -10,7 +10,7 @@ import numpy as np
 from prefixkv.core.cache.node import Node, ResumePoint
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.cache.tree import RadixTree
-from prefixkv.core.values.content import Content, spans_within
+from prefixkv.core.values.content import Content, outside_atomic
 
 
 class PrefixMatch(NamedTuple):
@@ -44,7 +44,7 @@ def match_prefix(tree: RadixTree, content: Content, max_tokens: int, partial: bo
             length = end
             table.extend(candidate.columns(column, column + 1).ids)
         elif content.spans:  # If the match ends inside an atomic span, the hit can still run to its start.
-            length = _outside_atomic(content, column * size)
+            length = outside_atomic(content.spans, column * size)
     if not length or not _can_resume(content, table, length):
         length = column and last_resumable_column(content, table, column) * size
     table.keep_for(length)
@@ -76,19 +76,12 @@ def closest_continuation(
     candidates = [node] if column < node.end_column else tree.nearest_children(node, content.key(start, limit))
     best: tuple[int, Node | None] = start, None
     for candidate in candidates:
-        end = _outside_atomic(content, candidate.agrees_until(content, limit))
+        end = outside_atomic(content.spans, candidate.agrees_until(content, limit))
         if end > best[0] or (end == best[0] and best[1] and HOLE in best[1].columns(column, column + 1).ids):
             best = end, candidate
     return best
 
 
 def _can_resume(content: Content, table: BlockTable, position: int) -> bool:
-    return not (content.spans and _outside_atomic(content, position) != position) and table.has_blocks_for(position)
-
-
-def _outside_atomic(content: Content, position: int) -> int:
-    """Return `position`, or the start of the atomic span that it would cut."""
-    for span in spans_within(content.spans, position, position):
-        if span.atomic:
-            return span.start
-    return position
+    is_cut = content.spans and outside_atomic(content.spans, position) != position
+    return not is_cut and table.has_blocks_for(position)

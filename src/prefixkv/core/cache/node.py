@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.values.arrays import Ints
-from prefixkv.core.values.content import Content, Scope, Spans
+from prefixkv.core.values.content import Content, Scope, Span, Spans
 
 _NO_CHILDREN = cast("dict[bytes, Node]", MappingProxyType({}))  # Most nodes are leaves, so they share this one.
 
@@ -79,8 +79,8 @@ class Node(Content):
         self.note: Any = None
 
     @property
-    def num_tokens(self) -> int:
-        return len(self.tokens)
+    def end_position(self) -> int:
+        return self.offset + self.num_tokens
 
     @property
     def is_leaf(self) -> bool:
@@ -135,14 +135,14 @@ class Node(Content):
             node = node.parent
 
     def prefix(self, max_tokens: int) -> Content:
-        """Return the content from position 0 to the end of this node, or its first `max_tokens` tokens."""
-        tokens, spans = self.tokens[:0], []
+        """Return the content from position 0 to the end of this node, or of its first `max_tokens` positions."""
+        tokens, spans = self.tokens[:0], list[Span]()
         for node in reversed(list(self.path_after(0))):
             if node.offset >= max_tokens:
                 break
-            tokens += node.tokens[: max_tokens - node.offset]
-            spans += [span for span in node.spans if span.start >= node.offset]
+            spans += [span for span in node.spans if span.start >= len(tokens)]
+            tokens += node.tokens[len(tokens) - node.offset : max_tokens + self.scope.lookahead - node.offset]
         return Content(self.scope, tokens, tuple(spans))
 
     def __repr__(self) -> str:
-        return f"<Node: positions [{self.offset}, {self.offset + len(self.tokens)})>"
+        return f"<Node: positions [{self.offset}, {self.end_position})>"

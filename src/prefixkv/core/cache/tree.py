@@ -30,7 +30,8 @@ class RadixTree:
         self.policy = policy
         self.partial_hits = partial_hits
         self.roots: dict[bytes, Node] = {}
-        self.roots_by_dependency: dict[Dependency, dict[Node, None]] = {}
+        # The roots whose scope has a dependency, and the other nodes whose scope has a mark for it.
+        self.nodes_by_dependency: dict[Dependency, dict[Node, None]] = {}
         self.listeners: list[CacheListener] = []
         self.num_evictable = self.num_checkpoints = 0
         # Eviction looks at these before it asks the policy. Both are oldest first.
@@ -43,9 +44,9 @@ class RadixTree:
         """Return the root of `scope`, which is made if need be. It lasts while it is locked or has children."""
         root = self.roots.get(scope.key)
         if root is None:
-            root = self.roots[scope.key] = Node(scope, array("I"), (), BlockTable(self.groups, array("i")), 0, 0)
-            for dependency in scope.dependencies():
-                self.roots_by_dependency.setdefault(dependency, {})[root] = None
+            table = BlockTable(self.groups, array("i"))
+            root = self.roots[scope.key] = Node(scope.before(0), array("I"), (), table, 0, 0)
+            self._list_dependencies(root)
         return root
 
     def nodes(self) -> list[Node]:
@@ -109,7 +110,7 @@ class RadixTree:
             node.is_evictable = True
             self.num_evictable += 1
             self.policy.add(node, request)
-            if self.partial_hits and node.offset + len(node.tokens) < self.groups.block_size:
+            if self.partial_hits and node.end_position < self.groups.block_size:
                 self.short_prompts[node] = None
             if parent.last_used < node.last_used:
                 parent.last_used = node.last_used
@@ -128,20 +129,22 @@ class RadixTree:
 
         `table` may become part of the tree, so the caller must not use it again.
         """
-        size, column = self.groups.block_size, last.end_column
-        start = column * size
-        tokens, spans = content.tokens[start:end], content.spans and spans_within(content.spans, start, end)
-        if last.lock_count == 1 and column and not (last.children or end % size):
+        size, column, scope = self.groups.block_size, last.end_column, content.scope
+        start, stop = column * size, end + scope.lookahead
+        spans = content.spans and spans_within(content.spans, start, stop)
+        if last.lock_count == 1 and column and not (last.children or end % size) and last.scope.marks == scope.marks:
             node = last
-            node.tokens += tokens
+            node.tokens += content.tokens[start + scope.lookahead : stop]
             node.table.extend(table.ids)
             node.end_column = end // size
             if spans:
-                node.spans = spans_within(content.spans, node.offset, end)
+                node.spans = spans_within(content.spans, node.offset, stop)
         else:
-            node = Node(last.scope, tokens, spans, table, column, -(-end // size))
+            node = Node(scope, content.tokens[start:stop], spans, table, column, -(-end // size))
             node.lock_count = 1  # The caller's lock on `last` now stands for this child.
             self._link(last, node, content.key(start, min(end, start + size)))
+            if scope.marks:
+                self._list_dependencies(node)
         self.allocator.publish(table.blocks())
         for listener in self.listeners:
             listener.published(node, column, table, content)
@@ -170,11 +173,11 @@ class RadixTree:
             self._withdraw_from_eviction(node)
             self._unlink(node)
         node.table.truncate(num_kept)
-        del node.tokens[num_kept * size :]
+        del node.tokens[num_kept and num_kept * size + node.scope.lookahead :]
         if node.hashes:
             del node.hashes[num_kept:]
         node.end_column = column
-        node.spans = node.spans and spans_within(node.spans, node.offset, column * size)
+        node.spans = node.spans and spans_within(node.spans, node.offset, node.offset + len(node.tokens))
         return num_blocks
 
     def punch_unheld(self, node: Node, groups: list[int], first: int, end: int, max_blocks: int) -> tuple[int, int]:
@@ -230,8 +233,9 @@ class RadixTree:
         """Cut a new parent off the front of `node`, so that whatever ends at `node` still does."""
         size, count = self.groups.block_size, column - node.start_column
         cut, table = column * size, node.table.columns(0, count)
-        spans = spans_within(node.spans, node.offset, cut)
-        upper = Node(node.scope, node.tokens[: count * size], spans, table, node.start_column, column)
+        tokens = node.tokens[: count * size + node.scope.lookahead]
+        spans = spans_within(node.spans, node.offset, node.offset + len(tokens))
+        upper = Node(node.scope, tokens, spans, table, node.start_column, column)
         upper.parent, upper.child_key, upper.last_used = node.parent, node.child_key, node.last_used
         upper.lock_count = min(node.lock_count, 1)
         if node.hashes:
@@ -241,8 +245,10 @@ class RadixTree:
         del node.tokens[: count * size]
         node.table = node.columns(column, node.end_column)
         node.start_column, node.offset = column, cut
-        node.spans = spans_within(node.spans, cut, node.end_column * size)
+        node.spans = spans_within(node.spans, cut, cut + len(node.tokens))
         self._link(upper, node, node.key(cut, cut + size))
+        if node.scope.marks:
+            self._list_dependencies(upper)
         if points := node.points:
             _set_points(upper, [point for point in points if point.column <= column])
             node.points = points[len(upper.points) :]
@@ -250,17 +256,20 @@ class RadixTree:
 
     def _join(self, upper: Node, lower: Node) -> None:
         """Undo `_split`. The long arrays of `upper` grow in place, and pass to `lower`."""
-        upper.tokens += lower.tokens
+        lookahead = lower.scope.lookahead
+        upper.tokens += lower.tokens[lookahead:]
         upper.table.extend(lower.table.ids)
         if upper.hashes and lower.hashes:
             upper.hashes += lower.hashes
         lower.tokens, lower.table, lower.hashes = upper.tokens, upper.table, upper.hashes
-        lower.spans = upper.spans + tuple(span for span in lower.spans if span.start >= lower.offset)
+        lower.spans = upper.spans + tuple(span for span in lower.spans if span.start >= lower.offset + lookahead)
         lower.start_column, lower.offset = upper.start_column, upper.offset
         lower.parent, lower.child_key = upper.parent, upper.child_key
         assert upper.parent is not None
         upper.parent.children[upper.child_key] = lower
         upper.children.clear()
+        if upper.scope.marks:
+            self._unlist_dependencies(upper)
         if self._needs_points:
             _set_points(lower, [*upper.points, *lower.points])
             # What still refers to it needs only to find its place, and should not keep its arrays alive.
@@ -277,6 +286,8 @@ class RadixTree:
             insort(parent.sorted_child_keys, key)
 
     def _unlink(self, node: Node) -> None:
+        if node.scope.marks:
+            self._unlist_dependencies(node)
         parent, node.parent = node.parent, None
         assert parent is not None
         del parent.children[node.child_key]
@@ -303,10 +314,21 @@ class RadixTree:
         if root.lock_count or root.children:
             return
         del self.roots[root.scope.key]
-        for dependency in root.scope.dependencies():
-            del self.roots_by_dependency[dependency][root]
-            if not self.roots_by_dependency[dependency]:
-                del self.roots_by_dependency[dependency]
+        self._unlist_dependencies(root)
+
+    def _list_dependencies(self, node: Node) -> None:
+        for dependency in _listed_under(node):
+            self.nodes_by_dependency.setdefault(dependency, {})[node] = None
+
+    def _unlist_dependencies(self, node: Node) -> None:
+        for dependency in _listed_under(node):
+            del self.nodes_by_dependency[dependency][node]
+            if not self.nodes_by_dependency[dependency]:
+                del self.nodes_by_dependency[dependency]
+
+
+def _listed_under(node: Node) -> list[Dependency]:
+    return [mark.dependency for mark in node.scope.marks] or node.scope.dependencies()
 
 
 def _set_points(node: Node, points: list[ResumePoint]) -> None:

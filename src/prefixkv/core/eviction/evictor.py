@@ -120,7 +120,7 @@ class Evictor:
             return 0
         if not groups.recurrent and node.table.blocks():
             table = node.path_table()
-            if table.has_blocks_for(node.offset + len(node.tokens)):
+            if table.has_blocks_for(node.end_position):
                 return 0
             column = max(last_resumable_column(node, table, node.end_column - 1), node.start_column)
         return 0 if self._queue.lock_if_awaited(node, column) else self._cut(node, column)

@@ -36,6 +36,7 @@ class History:
         """Hash the blocks on both sides of the cut. Hashing all that precedes it would slow eviction down."""
         size = self._block_size
         cut = column * size
-        if before is after and cut and not after.spans:
+        if before is after and cut and after.is_plain:
             return hash_block(after.scope.key + after.key(cut - size, cut + size), column)
-        return hash_block(after.scope.key + before.key(max(0, cut - size), cut) + after.key(cut, cut + size), column)
+        earlier = before.key(cut - size, cut) if cut else b""
+        return hash_block(after.scope.key + earlier + after.key(cut, cut + size), column)

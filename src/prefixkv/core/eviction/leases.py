@@ -112,7 +112,7 @@ class Leases(CacheListener):
     def resume(self, lease: Lease) -> None:
         """Lock as much of the lease as is published."""
         tree, content = self._tree, lease._content
-        size, length = tree.groups.block_size, len(content.tokens)
+        size, length = tree.groups.block_size, content.num_tokens
         node, column, _ = tree.walk(lease._last_node or tree.root(content.scope), content, length // size)
         wanted = content.key(column * size, (column + 1) * size)
         if tree.partial_hits and column == length // size and length % size:
@@ -152,7 +152,7 @@ class Leases(CacheListener):
             self._tree.unlock(hit_node, None)
 
     def suspend_where(self, affected: Callable[[Content], bool]) -> list[Lease]:
-        """With partial hits, a lease's last block can go on past its prompt, into media that the prompt lacks."""
+        """With partial hits, a lease's last block can go on past its prompt, into media or a mark that it lacks."""
         leases = [each for each in self.all if affected(each._content) or affected(each._last_node or each._content)]
         for lease in leases:
             self.suspend(lease)
@@ -182,7 +182,7 @@ class Leases(CacheListener):
         if column == node.end_column:
             uncached = self.by_last_node.get(node, {}).get(content.key(column * size, (column + 1) * size), ())
             for leased in (lease._content for lease in islice(uncached, _MAX_COMPARED)):
-                if leased.agrees_until(content, end := leased.boundary_before(len(leased.tokens), size)) == end:
+                if leased.agrees_until(content, end := leased.boundary_before(leased.num_tokens, size)) == end:
                     ends.append(end // size)
         return ends
 

@@ -114,7 +114,7 @@ class PassedBlocks:
         position, unvisited, ends = NEVER, [top], []
         while unvisited:
             node = unvisited.pop()
-            children, end = node.children.values(), node.offset + len(node.tokens)
+            children, end = node.children.values(), node.end_position
             if node.points and node is not top:
                 position = min(position, end, *(point.first_column * size for point in node.points))
             elif not 0 < len(children) <= _MAX_SEARCHED_CHILDREN or _ends_a_lock(node):

@@ -23,7 +23,7 @@ from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.values.content import Content
 from prefixkv.errors import InvariantError
 
-_PAST_ALL = b"\xff" * 64  # Sorts after any token or span that could follow in a key.
+_PAST_ALL = b"\xff" * 64  # Sorts after any token, span or mark that could follow in a key.
 _FIRST_COMPARED = 512  # Tokens. A path can be far longer than what any waiter shares of it.
 _END = attrgetter("end_column")
 
@@ -143,16 +143,16 @@ class WaitQueue:
         keys, limit = self._keys, _FIRST_COMPARED
         while True:
             path = node.prefix(limit)
-            prefix = path.scope.key + path.key(0, len(path.tokens))
+            prefix = path.scope.key + path.key(0, path.num_tokens)
             at = bisect_left(keys, prefix)
-            if len(path.tokens) < limit or at == len(keys) or not keys[at].startswith(prefix):
+            if path.num_tokens < limit or at == len(keys) or not keys[at].startswith(prefix):
                 return path, at
             limit *= 8
 
     def _nearest(self, ranks: Iterable[int], path: Content) -> tuple[int, Content | None]:
         """Return how many tokens of `path` the first listed waiter among `ranks` could hit, and that waiter."""
         waiter = next(filter(self._list_indices.__contains__, map(self._sorted_waiters.__getitem__, ranks)), None)
-        if waiter is None or waiter.scope != path.scope:
+        if waiter is None or waiter.scope.key != path.scope.key:
             return 0, None
         shared = path.agrees_until(waiter, self.waiters[waiter][1])
         return shared if self._tree.partial_hits else shared - shared % self._tree.groups.block_size, waiter

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from prefixkv.core.cache.listener import EVERYTHING, CacheListener
 from prefixkv.core.cache.node import Node
@@ -31,11 +31,15 @@ class BlocksStored:
     token_ids: Ints
     """The tokens of all the blocks, as an `array` of 32-bit ints."""
     adapter: str | int | None
-    """The adapter's name."""
+    """The adapter's name, if the blocks depend on one. An event ends where an adapter or a salt starts."""
     salt_digest: bytes | None
     """`digest(salt)`. No event holds the salt itself."""
     media: tuple[tuple[int, int, str | bytes], ...]
     """The start, end and digest of each span that overlaps the blocks."""
+    adapter_start: int = 0
+    """The position from which the adapter counts."""
+    salt_start: int = 0
+    """The position from which the salt counts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,28 +127,37 @@ class Recorder(CacheListener):
 
     def _extend_hashes(self, node: Node) -> None:
         hashes = node.hashes = node.hashes or []
-        start, end = node.offset + len(hashes) * self._size, node.offset + len(node.tokens)
+        start, end = node.offset + len(hashes) * self._size, node.end_position
         if end - start >= self._size:
             parent = _hash_before(node, len(hashes))
             seed = root_hash(self._parts.model, node.scope) if parent is None else parent
             hashes += chain(node, start, end, self._size, seed)
 
     def _describe(self, node: Node, column: int, table: BlockTable) -> Iterator[BlocksStored]:
-        """Yield an event for each stretch of each group that has no hole."""
+        """Yield an event for each stretch of each group that has no hole, and no mark past its first block."""
         if not node.hashes:
             return
-        size, scope = self._size, node.scope
-        salt = None if scope.salt is None else digest(scope.salt)
+        marked = [(mark.position - node.scope.lookahead) // self._size - column for mark in node.scope.marks]
+        cuts = sorted({0, table.num_columns, *(at for at in marked if 0 < at < table.num_columns)})
         for group in self._groups:
             last = column - node.start_column
-            for is_hole, stretch in groupby(table.group(group), HOLE.__eq__):
-                first, last = last, last + len(list(stretch))
-                if not is_hole:
-                    start, tokens = node.offset + first * size, node.tokens[first * size : last * size]
-                    spans = spans_within(node.spans, start, start + len(tokens))
-                    media = tuple((span.start, span.end, span.digest) for span in spans)
-                    hashes, parent = node.hashes[first:last], _hash_before(node, first)
-                    yield BlocksStored(hashes, group, parent, start, tokens, scope.adapter, salt, media)
+            for part in pairwise(cuts):
+                for is_hole, stretch in groupby(table.group(group, *part), HOLE.__eq__):
+                    first, last = last, last + len(list(stretch))
+                    if not is_hole:
+                        yield self._stored(node, node.hashes[first:last], group, first)
+
+    def _stored(self, node: Node, hashes: list[int], group: int, first: int) -> BlocksStored:
+        tokens = node.tokens[first * self._size : (first + len(hashes)) * self._size]
+        start = node.offset + first * self._size
+        scope = node.scope.before(start + len(tokens) + node.scope.lookahead)
+        media = tuple(
+            (span.start, span.end, span.digest) for span in spans_within(node.spans, start, start + len(tokens))
+        )
+        salt, starts = None if scope.salt is None else digest(scope.salt), map(scope.start_of, ("adapter", "salt"))
+        return BlocksStored(
+            hashes, group, _hash_before(node, first), start, tokens, scope.adapter, salt, media, *starts
+        )
 
 
 def _hash_before(node: Node, at: int) -> int | None:

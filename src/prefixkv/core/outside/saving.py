@@ -56,7 +56,7 @@ class Saver(CacheListener):
 
     def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
         assert isinstance(publisher, BlockHolder)
-        if not (blocks := table.blocks()) or len(node.tokens) < table.groups.block_size:
+        if not (blocks := table.blocks()) or node.num_tokens < table.groups.block_size:
             return
         columns, groups = (table.matrix() != HOLE).nonzero()
         if not self._name_and_save(publisher, (columns + column, groups), blocks[:]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hashlib import sha256
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.kinds import key_fields
 from prefixkv.core.scheduling.holder import BlockHolder
+from prefixkv.core.values.content import Dependency
 from prefixkv.core.values.digest import encode_scalar
 from prefixkv.core.values.hashing import block_keys
 
@@ -50,11 +52,14 @@ def tag(model: str, field: str, name: str | bytes | int | None) -> bytes:
 
 def _tags(model: str, holder: BlockHolder, columns: list[int]) -> Tags:
     """List what each of the rising `columns` depends on that the host can name: model, adapter, salt and media."""
-    tags = (tag(model, "model", None), *(tag(model, *dependency) for dependency in holder.scope.dependencies()))
-    result, ahead = [], list(reversed(holder.spans))
+    scope, size = holder.scope, holder.table.groups.block_size
+    tags = (tag(model, "model", None), *(tag(model, *dependency) for dependency in scope.before(0).dependencies()))
+    ahead: list[tuple[int, Dependency]] = [(span.start, ("media", span.digest)) for span in holder.spans]
+    ahead = sorted(ahead + [(mark.position, mark.dependency) for mark in scope.marks], key=itemgetter(0))[::-1]
+    result = []
     for column in columns:
-        while ahead and ahead[-1].start < (column + 1) * holder.table.groups.block_size:
-            media = tag(model, "media", ahead.pop().digest)
-            tags = tags if media in tags else (*tags, media)
+        while ahead and ahead[-1][0] < (column + 1) * size + scope.lookahead:
+            new = tag(model, *ahead.pop()[1])
+            tags = tags if new in tags else (*tags, new)
         result.append(tags)
     return result

@@ -57,7 +57,7 @@ class Checkpointing:
 
 def _count_shared_columns(first: SequenceState, second: SequenceState) -> int:
     """Count the columns of `first` that `second` could hit."""
-    if first.scope != second.scope:
+    if first.scope.key != second.scope.key:
         return 0
-    size, end = first.table.groups.block_size, first.agrees_until(second, min(first.num_known, second.max_hit_length))
+    size, end = first.table.groups.block_size, first.agrees_until(second, min(first.num_keyed, second.max_hit_length))
     return second.boundary_before(end, size) // size

@@ -76,6 +76,11 @@ class BlockHolder(Content):
         return len(self.tokens)
 
     @property
+    def num_keyed(self) -> int:
+        """How many positions, from the start, depend only on known tokens."""
+        return self.num_known - self.scope.lookahead
+
+    @property
     def num_planned(self) -> int:
         """How many tokens, from the start, have slots."""
         return self.table.num_columns * self.table.groups.block_size
@@ -87,8 +92,8 @@ class BlockHolder(Content):
 
     def will_publish(self, content: Content, end: int) -> bool:
         """Whether it has yet to publish the column of `content` that ends at position `end`."""
-        is_ahead = self.is_admitted and self.publishes and self.num_computed < end <= self.num_known
-        return is_ahead and self.scope == content.scope and self.agrees_until(content, end) == end
+        is_ahead = self.is_admitted and self.publishes and self.num_computed < end <= self.num_keyed
+        return is_ahead and self.scope.key == content.scope.key and self.agrees_until(content, end) == end
 
     def detach(self) -> None:
         """Go on with the same blocks, but outside the tree."""
@@ -145,7 +150,7 @@ class BlockHolder(Content):
         tree, size = self.holders.tree, self.table.groups.block_size
         start = node.end_column * size
         for child in tree.nearest_children(node, self.key(start, min(end, start + size))):
-            length = len(child.tokens)
+            length = child.num_tokens
             if child.is_evictable and length < size and child.agrees_until(self, end) == start + length:
                 tree.trim(child, child.start_column)
 
@@ -212,8 +217,8 @@ class BlockHolder(Content):
 
     def hashes(self, ends: Sequence[int], start: int = 0, parent: int | None = None) -> list[int]:
         seed = root_hash("", self.scope) if parent is None else parent
-        pieces = pairwise([start, *ends[: bisect_right(ends, self.num_known)]])
-        if self.spans:
+        pieces = pairwise([start, *ends[: bisect_right(ends, self.num_keyed)]])
+        if not self.is_plain:
             return [seed := xxhash.xxh3_64_intdigest(self.key(first, last), seed) for first, last in pieces]
         with memoryview(self.tokens) as view:
             return [seed := xxhash.xxh3_64_intdigest(view[first:last], seed) for first, last in pieces]

@@ -16,21 +16,55 @@ Dependency = tuple[str, str | bytes | int | None]
 """Something that KV depends on and the host can name, such as `("adapter", "sql")`."""
 
 
+class Mark(NamedTuple):
+    """The position at which an adapter or a salt starts to count, if that is not the start of the prompt."""
+
+    position: int
+    key: bytes
+    dependency: Dependency
+
+    @classmethod
+    def of(cls, position: int, dependency: Dependency, *fields: object) -> Mark:
+        return cls(position, _NO_TOKEN + digest(*dependency, position, *fields), dependency)
+
+
 class Scope(NamedTuple):
-    """What all of a sequence's KV depends on. Different scopes share nothing."""
+    """What a sequence's KV depends on besides tokens and media. Scopes with different keys share nothing."""
 
     key: bytes
+    """It covers all but the `marks`, which are compared where they stand."""
     adapter: str | int | None
     version: str | bytes | int | None
     salt: str | bytes | None
+    marks: tuple[Mark, ...] = ()
+    lookahead: int = 0
+    """The manager's `key_lookahead`."""
 
     @classmethod
     def of(cls, adapter: str | int | None, version: str | bytes | int | None, salt: str | bytes | None) -> Scope:
         return cls(encode_scalar(adapter) + encode_scalar(version) + encode_scalar(salt), adapter, version, salt)
 
+    def with_lookahead(self) -> Scope:
+        return self._replace(key=encode_scalar(b"key lookahead") + self.key, lookahead=1)
+
     def dependencies(self) -> list[Dependency]:
         """List what `invalidate` can name it by."""
         return [(field, name) for field, name in (("adapter", self.adapter), ("salt", self.salt)) if name is not None]
+
+    def mark_of(self, field: str) -> Mark | None:
+        return next((mark for mark in self.marks if mark.dependency[0] == field), None)
+
+    def start_of(self, field: str) -> int:
+        return mark.position if (mark := self.mark_of(field)) else 0
+
+    def before(self, position: int) -> Scope:
+        """Return it without what starts at `position` or later."""
+        later = [mark.dependency[0] for mark in self.marks if mark.position >= position]
+        if not later:
+            return self
+        adapter, version = (None, None) if "adapter" in later else (self.adapter, self.version)
+        marks = tuple([mark for mark in self.marks if mark.position < position])
+        return Scope(self.key, adapter, version, None if "salt" in later else self.salt, marks, self.lookahead)
 
 
 class Span(NamedTuple):
@@ -62,8 +96,20 @@ def spans_within(spans: Spans, start: int, end: int) -> Spans:
     return spans and spans[bisect_right(spans, start, key=_END) : bisect_left(spans, end, key=_START)]
 
 
+def outside_atomic(spans: Spans, position: int) -> int:
+    """Return `position`, or the start of the atomic span that it would cut."""
+    for span in spans_within(spans, position, position):
+        if span.atomic:
+            return span.start
+    return position
+
+
 class Content:
-    """The tokens from position `offset` on, with the spans that overlap them."""
+    """The tokens from position `offset` on, with the spans that overlap them.
+
+    With a key look-ahead, a position's KV also depends on the next token. So `key` and `agrees_until` read one token
+    further than they are asked to, and a node of the tree has one token more than it has positions.
+    """
 
     __slots__ = ("offset", "scope", "spans", "tokens")
 
@@ -73,19 +119,31 @@ class Content:
         self.spans = spans
         self.offset = offset
 
+    @property
+    def num_tokens(self) -> int:
+        """How many positions it has a key for."""
+        return max(0, len(self.tokens) - self.scope.lookahead)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a key is the bytes of its own tokens, and no more."""
+        return not (self.spans or self.scope.marks or self.scope.lookahead)
+
     def key(self, start: int, end: int) -> bytes:
         """Spell out the positions [start, end) as bytes. At the same `start`, equal keys mean equal content.
 
-        Each span stands before its first token, so that sorted keys are sorted by where their content differs.
+        Each span or mark stands before its first token, so that sorted keys are sorted by where their content differs.
         """
-        tokens, offset = self.tokens, self.offset
-        if not self.spans:
+        tokens, offset, scope = self.tokens, self.offset, self.scope
+        end += scope.lookahead
+        if not (self.spans or scope.marks):
             return tokens[start - offset : end - offset].tobytes()
+        inserts = [(max(start, span.start), span.key) for span in spans_within(self.spans, start, end)]
+        inserts += [(mark.position, mark.key) for mark in scope.marks if start <= mark.position < end]
         pieces = []
-        for span in spans_within(self.spans, start, end):
-            first = max(start, span.start)
-            pieces += [tokens[start - offset : first - offset].tobytes(), span.key]
-            start = first
+        for position, key in sorted(inserts):
+            pieces += [tokens[start - offset : position - offset].tobytes(), key]
+            start = position
         return b"".join([*pieces, tokens[start - offset : end - offset].tobytes()])
 
     def atomic_ranges(self) -> list[tuple[int, int]]:
@@ -107,14 +165,18 @@ class Content:
         return any(span.digest == media for span in self.spans)
 
     def agrees_until(self, other: Content, limit: int) -> int:
-        """Find the first position, at most `limit`, where tokens or media differ from `other`, which starts at 0."""
-        end = self.tokens_agree_until(other, limit)
+        """Find the first position, at most `limit`, whose KV differs from that of `other`, which starts at 0."""
+        start, scope = self.offset, self.scope
+        end = self.tokens_agree_until(other, limit + scope.lookahead)
+        if scope.marks != other.scope.marks:
+            end = min([end, *(mark.position for mark in set(scope.marks) ^ set(other.scope.marks))])
         if self.spans or other.spans:
-            start = self.offset
             for pair in zip_longest(spans_within(self.spans, start, end), spans_within(other.spans, start, end)):
                 if pair[0] != pair[1]:
-                    return max(start, min(span.start for span in pair if span is not None))
-        return end
+                    end = min(span.start for span in pair if span is not None)
+                    break
+        end -= scope.lookahead
+        return end if end > start else start
 
     def tokens_agree_until(self, other: Content, limit: int) -> int:
         start, mine = self.offset, self.tokens

@@ -23,7 +23,7 @@ def root_hash(model: str, scope: Scope) -> int:
 
 def block_keys(content: Content, start: int, end: int, size: int) -> Iterable[bytes]:
     """`content.key` of each full piece of `size` tokens in [start, end)."""
-    if content.spans:
+    if not content.is_plain:
         return (content.key(at, at + size) for at in range(start, end - size + 1, size))
     data = content.tokens[start - content.offset : end - content.offset].tobytes()
     width = size * content.tokens.itemsize

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, check_name, check_salt, check_type, describe
 from prefixkv.core.values.arrays import Ints
-from prefixkv.core.values.content import Content, Scope, Span, Spans
+from prefixkv.core.values.content import Content, Mark, Scope, Span, Spans, outside_atomic
 from prefixkv.core.values.tokens import MAX_TOKENS, TokensLike, read_tokens
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
@@ -21,15 +21,18 @@ _PLAIN = Scope.of(None, None, None)
 class Adapter:
     """A LoRA adapter: its ID, and what tells one load of it from the next, such as `digest(weights)`.
 
+    It acts from position `start` on, as an activated LoRA does. What comes before is the base model's, and shared.
     Raises `InvalidTypeError` unless `name` is a str or int and `version` is a str, bytes or int.
     """
 
     name: str | int
     version: str | bytes | int
+    start: int = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", check_name("an adapter's name", self.name, str))
         object.__setattr__(self, "version", check_name("an adapter's version", self.version, str, bytes))
+        object.__setattr__(self, "start", check_int("an adapter's start", self.start, 0, MAX_TOKENS))
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,11 +61,12 @@ class Prompt:
     """Token ids and all else that their KV depends on. Immutable, and safe to build on any thread.
 
     `tokens` is a list, tuple, `array`, 1-D numpy array or CPU tensor of 1 to 2**24 ints in [0, 2**31); it is
-    copied. Prompts with different salts share nothing. Raises `InvalidTypeError` or `InvalidValueError` for bad
-    tokens, and for a span that leaves the prompt or overlaps another.
+    copied. Prompts with different salts share nothing but the tokens before `salt_start`, which are public. That, or an
+    adapter's start, counts from the start of an atomic span that it lies in. Raises `InvalidTypeError` or
+    `InvalidValueError` for bad tokens, and for a span that leaves the prompt or overlaps another.
     """
 
-    __slots__ = ("_content",)
+    __slots__ = ("_adapter", "_content", "_salt_start")
 
     def __init__(
         self,
@@ -71,12 +75,18 @@ class Prompt:
         adapter: Adapter | None = None,
         media: Iterable[Media] = (),
         salt: str | bytes | None = None,
+        salt_start: int = 0,
     ) -> None:
         ids = read_tokens(tokens)
         if not ids:
             raise InvalidValueError("the prompt is empty: it needs at least one token")
-        scope = _PLAIN if adapter is None and salt is None else _read_scope(adapter, salt)
-        self._content = Content(scope, ids, () if type(media) is tuple and not media else _read_spans(media, ids))
+        if type(salt_start) is not int or salt_start:
+            salt_start = check_int("salt_start, a position in the prompt,", salt_start, 0, len(ids))
+            if salt_start and salt is None:
+                raise InvalidValueError("salt_start says where the salt starts to count, so it needs a salt")
+        spans = () if type(media) is tuple and not media else _read_spans(media, ids)
+        scope = _PLAIN if adapter is None and salt is None else _read_scope(adapter, salt, salt_start, spans)
+        self._content, self._adapter, self._salt_start = Content(scope, ids, spans), adapter, salt_start
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -86,8 +96,7 @@ class Prompt:
     @property
     def adapter(self) -> Adapter | None:
         """The adapter, if any."""
-        _, name, version, _ = self._content.scope
-        return None if name is None or version is None else Adapter(name, version)
+        return self._adapter
 
     @property
     def media(self) -> tuple[Media, ...]:
@@ -98,6 +107,11 @@ class Prompt:
     def salt(self) -> str | bytes | None:
         """The salt, if any."""
         return self._content.scope.salt
+
+    @property
+    def salt_start(self) -> int:
+        """How many tokens, from the start, are shared between salts."""
+        return self._salt_start
 
     def __len__(self) -> int:
         return len(self._content.tokens)
@@ -118,22 +132,28 @@ class Prompt:
             parts.append("salted")  # A salt is a secret, and reprs end up in logs.
         return f"<Prompt: {', '.join(parts)}>"
 
-    def _identity(self) -> tuple[bytes, bytes]:
-        return self._content.scope.key, self._content.key(0, len(self))
+    def _identity(self) -> tuple[Scope, bytes]:
+        return self._content.scope, self._content.key(0, len(self))
 
 
-def content_of(prompt: Prompt | TokensLike) -> Content:
+def content_of(prompt: Prompt | TokensLike, key_lookahead: int) -> Content:
     """The content of a prompt, or of bare tokens. Callers must not change it."""
-    return (prompt if isinstance(prompt, Prompt) else Prompt(prompt))._content
+    content = (prompt if isinstance(prompt, Prompt) else Prompt(prompt))._content
+    return Content(content.scope.with_lookahead(), content.tokens, content.spans) if key_lookahead else content
 
 
-def _read_scope(adapter: Adapter | None, salt: str | bytes | None) -> Scope:
+def _read_scope(adapter: Adapter | None, salt: str | bytes | None, salt_start: int, spans: Spans) -> Scope:
     check_salt(salt)
-    if adapter is None:
-        return Scope.of(None, None, salt)
-    if not isinstance(adapter, Adapter):
+    if adapter is not None and not isinstance(adapter, Adapter):
         raise InvalidTypeError(f"adapter must be an Adapter(name, version), not {describe(adapter)}")
-    return Scope.of(adapter.name, adapter.version, salt)
+    name, version, start = (None, None, 0) if adapter is None else (adapter.name, adapter.version, adapter.start)
+    marks, salt_start = [], outside_atomic(spans, salt_start)
+    if start:  # Two starts in one atomic span give different KV, so the key has the exact one.
+        marks.append(Mark.of(outside_atomic(spans, start), ("adapter", name), version, start))
+    if salt_start:
+        marks.append(Mark.of(salt_start, ("salt", salt)))
+    root = Scope.of(None if start else name, None if start else version, None if salt_start else salt)
+    return Scope(root.key, name, version, salt, tuple(marks)) if marks else root
 
 
 def _read_spans(media: Iterable[Media], tokens: Ints) -> Spans:
