@@ -1,5 +1,6 @@
 """A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch."""
 
+from prefixkv.core.builder import StepBuilder
 from prefixkv.core.cache.kinds import Chunked, Full, GroupKind, Recurrent, Window
 from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.eviction.leases import Lease
@@ -59,6 +60,7 @@ __all__ = [
     "StateWork",
     "Stats",
     "Step",
+    "StepBuilder",
     "Transfer",
     "Transfers",
     "Window",

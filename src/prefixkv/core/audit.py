@@ -34,6 +34,7 @@ def audit(parts: Parts) -> None:
     held += [blocks for _, _, blocks in parts.open_steps.deferred if blocks]
     held += [copy.sources.ids for step in parts.open_steps.steps for copy in step.copies.values()]
     held += [blocks for step in parts.open_steps.steps if step.states for blocks in step.states.held()]
+    held += parts.lifecycle.builder.held() if parts.lifecycle.builder else []
     checkpoints = [point.checkpoint for node in nodes for point in node.points if point.checkpoint is not None]
     _require(len(checkpoints) == parts.tree.num_checkpoints, "the checkpoints are miscounted")
     _check_blocks(parts, held, [node.table.ids for node in nodes] + checkpoints)
@@ -59,7 +60,9 @@ def _check_blocks(parts: Parts, held: list[Ints], published: list[Ints]) -> None
 
 
 def _check_indices(parts: Parts, states: list[SequenceState]) -> None:
-    indices, working = parts.lifecycle.indices, parts.lifecycle.states
+    lifecycle = parts.lifecycle
+    indices, working = lifecycle.indices, lifecycle.states
+    _require(all(map(parts.open_steps.containing, lifecycle.lost)), "a sequence that cannot go on has kept its blocks")
     if indices is None:
         return
     taken = [state.index for state in states if state.index is not None]
@@ -68,10 +71,12 @@ def _check_indices(parts: Parts, states: list[SequenceState]) -> None:
         _require(state.is_admitted or state.index is None, "a sequence that holds nothing has an index")
         if working is not None and state.is_admitted:
             has_state = state.index is not None or state in working.forks
-            _require(has_state or state in working.lost, "a sequence has no recurrent state")
+            _require(
+                has_state or state in lifecycle.lost or parts.lifecycle.is_added(state),
+                "a sequence has no recurrent state",
+            )
     if working is not None:
         _require(working.due.keys() <= indices.free.keys(), "an index was reused before its state was saved")
-        _require(all(map(parts.open_steps.containing, working.lost)), "a sequence kept its blocks without its state")
 
 
 def _check_node(node: Node, num_locks: int) -> None:
@@ -107,16 +112,22 @@ def _check_state(parts: Parts, state: SequenceState) -> None:
     if state in parts.queue.waiters:
         key = state.scope.key + state.key(0, limit := state.max_hit_length)
         _require(not state.is_admitted and parts.queue.waiters[state] == (key, limit), "the wait queue is stale")
-    _require(num_computed == num_planned or parts.open_steps.containing(state), "planned tokens are in no step")
+    is_in_step = parts.open_steps.containing(state) or parts.lifecycle.is_added(state)
+    _require(num_computed == num_planned or is_in_step, "planned tokens are in no step")
+    _require(state.is_receiving == (state in parts.lifecycle.receivers), "a transfer is not on record")
     in_row = rows.length[state.row], rows.last_token[state.row]
     _require(in_row == (len(state.tokens), state.tokens[-1]), "a sequence's row is stale")
-    _require(len(table.ids) == table.groups.count_blocks(num_planned), "a table does not fit its sequence")
-    for group, kind in enumerate(() if state.is_closed else table.groups.kinds):
-        first = kind.first_position(num_computed) // size
-        _require(HOLE not in table.group(group, first), "a sequence lacks a block that it reads")
+    _require(len(table.ids) >= table.groups.count_blocks(num_planned), "a table does not fit its sequence")
+    spare = table.columns(num_used := table.groups.count_columns(num_planned), table.num_columns).blocks()
+    _require(all(map(parts.tree.allocator.may_write, spare)), "a block that a sequence keeps for later is shared")
+    for group, kind in enumerate(() if state.is_closed or state in parts.lifecycle.lost else table.groups.kinds):
+        ids = table.group(group, kind.first_position(num_computed) // size, num_used if state.is_receiving else None)
+        _require(HOLE not in ids, "a sequence lacks a block that it reads")
     for node in state.last_node.path_after(0) if state.last_node else ():
         end, own = node.end_column * size, table.columns(node.start_column, node.end_column)
         _require(end <= min(num_computed, state.num_keyed), "an unfinished block is locked")
         is_same = node.scope.key == state.scope.key and node.agrees_until(state, end) == end
         _require(is_same, "a path has other content")
-        _require(all(a == b or HOLE in (a, b) for a, b in zip(own.ids, node.table.ids)), "a duplicate was not merged")
+        first_duplicate = parts.holders.duplicates.get(state, node.end_column)
+        merged = own.columns(0, max(0, first_duplicate - node.start_column)).ids
+        _require(all(a == b or HOLE in (a, b) for a, b in zip(merged, node.table.ids)), "a duplicate was not merged")

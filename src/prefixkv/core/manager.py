@@ -13,6 +13,7 @@ from typing import Any
 from prefixkv._checks import check_int, check_name, check_number, check_salt, check_type, describe, is_ordered
 from prefixkv.core import invalidation
 from prefixkv.core.audit import audit
+from prefixkv.core.builder import StepBuilder
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.kinds import NEVER, GroupKind, Recurrent, as_windows, read_kinds
 from prefixkv.core.cache.listener import EVERYTHING
@@ -25,11 +26,11 @@ from prefixkv.core.outside.events import Events
 from prefixkv.core.outside.saving import TierClient
 from prefixkv.core.outside.transfers import Transfers
 from prefixkv.core.parts import Parts
-from prefixkv.core.scheduling.admission import prompt_cost
+from prefixkv.core.scheduling.admission import count_still_needed, prompt_cost, sequence_cost
 from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.sequence import Sequence
+from prefixkv.core.sequence import Sequence, state_of
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
 from prefixkv.core.values.hashing import chain, root_hash
@@ -40,6 +41,7 @@ from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, 
 MAX_BLOCKS = 2**27
 MAX_BLOCK_SIZE = 2**16
 MAX_RUNNING = 2**20
+MAX_LOOKAHEAD = 2**16
 
 _STATE = attrgetter("_state")
 
@@ -67,6 +69,8 @@ class BlockManager:
     - `partial_hits`: let a hit run to the exact token, by copying the block in which it ends. With `recurrent`, a hit
       ends at a checkpoint all the same.
     - `prefix_cache`: with `False`, nothing is published or reused.
+    - `stable_ids`: a sequence's block ids stay as they were first shown, for workers that only append to their tables.
+    - `key_lookahead`: 1 if a position's KV also depends on the next token, as with EAGLE and MTP.
     - `clock`: seconds, read only for the `ttl` of leases.
 
     Wherever a `Prompt` is taken, bare tokens are too. Bad arguments raise `InvalidTypeError` or
@@ -87,6 +91,8 @@ class BlockManager:
         groups: Iterable[GroupKind] | None = None,
         recurrent: Recurrent | None = None,
         max_running: int | None = None,
+        stable_ids: bool = False,
+        key_lookahead: int = 0,
     ) -> None:
         num_blocks = check_int("num_blocks", num_blocks, 1, MAX_BLOCKS)
         block_size = check_int("block_size", block_size, 1, MAX_BLOCK_SIZE)
@@ -97,15 +103,16 @@ class BlockManager:
         check_type("model", model, str)
         check_type("partial_hits", partial_hits, bool)
         check_type("prefix_cache", prefix_cache, bool)
+        check_type("stable_ids", stable_ids, bool)
+        self._key_lookahead = check_int("key_lookahead", key_lookahead, 0, 1)
         if not callable(clock):
             raise InvalidTypeError(f"clock must be a function that returns seconds, not {describe(clock)}")
         blocks_per_column = len(kinds) or 1
         policy = choose_policy(eviction, recurrent.blocks * block_size // blocks_per_column if recurrent else 0)
         policy.start(num_blocks // blocks_per_column * block_size, block_size)
         self._tree = RadixTree(Groups(block_size, kinds, recurrent), num_blocks, policy, partial_hits and not recurrent)
-        self._parts = Parts(model, self._tree, prefix_cache, clock, max_running)
+        self._parts = Parts(model, self._tree, clock, max_running, use_cache=prefix_cache, stable_ids=stable_ids)
         self._lifecycle = self._parts.lifecycle
-        self._key_lookahead = 0
         self._transfers: Transfers | None = None
         self._events: Events | None = None
         self._owner = threading.get_ident()
@@ -139,6 +146,16 @@ class BlockManager:
     def max_running(self) -> int | None:
         """How many sequences can have an index at once, or `None` if they get none."""
         return self._lifecycle.indices.count if self._lifecycle.indices else None
+
+    @property
+    def stable_ids(self) -> bool:
+        """Whether block ids stay as they were first shown."""
+        return self._parts.holders.stable_ids
+
+    @property
+    def key_lookahead(self) -> int:
+        """How many following tokens a position's KV depends on."""
+        return self._key_lookahead
 
     @property
     def model(self) -> str:
@@ -179,6 +196,7 @@ class BlockManager:
         max_tokens: int | None = None,
         counts: Mapping[Sequence, int | None] | Iterable[int | None] | None = None,
         preempt: bool = False,
+        lookahead: int = 0,
     ) -> Step:
         """Give sequences slots for their pending tokens, in the order given.
 
@@ -189,6 +207,8 @@ class BlockManager:
         sequence even if it holds none; `step.preempted` names the victims. Pass the whole queue: what those that
         wait would hit is evicted after what nobody is waiting for.
 
+        Each sequence that runs gets `lookahead` more slots after its tokens, for a drafter's KV.
+
         Raises `StateError` for a closed sequence, `InvalidValueError` for a repeated or foreign one, and
         `CapacityError`, with `.sequence`, for one that has outgrown the pool.
         """
@@ -197,24 +217,37 @@ class BlockManager:
         caps = None if counts is None else _read_counts(counts, passed)
         if type(preempt) is not bool:
             check_type("preempt", preempt, bool)
-        self._owner = threading.get_ident()
-        if self._lifecycle.abandoned or self._lifecycle.abandoned_steps:
-            self._lifecycle.abort_abandoned()
-            self._lifecycle.close_abandoned()
+        lookahead = self._begin_plan(lookahead)
         try:
-            outcome = self._parts.scheduler.plan(batch, budget, caps, preempt)
+            outcome = self._parts.scheduler.plan(batch, budget, caps, preempt, lookahead)
         except CapacityError as error:
             error.sequence = passed[batch.list_indices[error.sequence]]
             raise
         step = Step(self._lifecycle, passed, outcome)
         if self._transfers is not None:
-            self._transfers._saver.end_plan()
+            self._end_plan()
         return step
 
-    def probe(self, prompt: Prompt | TokensLike) -> Probe:
-        """What `prompt` would reuse and need now. Changes nothing, and reveals nothing across salts."""
-        content, available = content_of(prompt, self._key_lookahead), self._tree.allocator.num_available
-        match, _, blocks_at_once, peak_blocks = prompt_cost(self._tree, content)
+    def begin_step(self, lookahead: int = 0) -> StepBuilder:
+        """Start a step for a scheduler that decides on one sequence at a time. `lookahead` is as for `plan`.
+
+        Raises `StateError` while another builder is open, as `plan` does.
+        """
+        return StepBuilder(self._parts, self._begin_plan(lookahead), self._end_plan)
+
+    def probe(self, prompt: Prompt | Sequence | TokensLike) -> Probe:
+        """What `prompt` would reuse and need now. Changes nothing, and reveals nothing across salts.
+
+        For an open sequence, `num_cached` is where a builder's `add` would start: after its hit, or where it stands.
+        """
+        available, lookahead = self._tree.allocator.num_available, self._lifecycle.lookahead
+        if not isinstance(prompt, Sequence):
+            cost = prompt_cost(self._tree, content_of(prompt, self._key_lookahead))
+        elif (state := state_of(prompt, self._lifecycle)).is_admitted:
+            return Probe(state.num_planned, count_still_needed(state, lookahead))
+        else:
+            cost = sequence_cost(state, available, lookahead, exact=True)
+        match, _, blocks_at_once, peak_blocks = cost
         return Probe(match.num_tokens, blocks_at_once if blocks_at_once <= available else peak_blocks)
 
     def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
@@ -303,6 +336,23 @@ class BlockManager:
         stats = self.stats()
         use = f"{stats.held_blocks} held, {stats.cached_blocks} cached, {stats.free_blocks} free"
         return f"<BlockManager: {self.num_blocks} blocks of {self.block_size} tokens, {use}>"
+
+    def _begin_plan(self, lookahead: int) -> int:
+        """Return the checked `lookahead`, which is 0 if there are no tables to put it in."""
+        lifecycle = self._lifecycle
+        if type(lookahead) is not int or lookahead:
+            lookahead = check_int("lookahead", lookahead, 0, MAX_LOOKAHEAD) * bool(self.groups)
+        if lifecycle.builder is not None and not lifecycle.builder.is_abandoned:
+            raise StateError("a builder is open: finish or abort it first")
+        self._owner = threading.get_ident()
+        if lifecycle.abandoned or lifecycle.abandoned_steps or lifecycle.builder is not None:
+            lifecycle.abort_abandoned()
+            lifecycle.close_abandoned()
+        return lookahead
+
+    def _end_plan(self) -> None:
+        if self._transfers is not None:
+            self._transfers._saver.end_plan()
 
     def _read_sequences(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], Batch]:
         if not isinstance(sequences, (list, Mapping)) and not is_ordered(sequences):

@@ -20,7 +20,14 @@ class Parts:
     """Each part knows only those that are built before it."""
 
     def __init__(
-        self, model: str, tree: RadixTree, use_cache: bool, clock: Callable[[], float], max_running: int | None
+        self,
+        model: str,
+        tree: RadixTree,
+        clock: Callable[[], float],
+        max_running: int | None,
+        *,
+        use_cache: bool,
+        stable_ids: bool,
     ) -> None:
         self.model = model
         self.tree = tree
@@ -29,7 +36,11 @@ class Parts:
         self.queue = WaitQueue(tree)
         self.points = points = ResumePoints(tree, self.leases, self.queue) if tree.groups.needs_points else None
         self.open_steps = OpenSteps()
-        self.holders = Holders(tree, self.queue, points, self.counters, use_cache, self.open_steps.defer)
-        self.evictor = Evictor(tree, self.leases, self.queue, points, self.holders.last_nodes, self.counters)
+        self.holders = holders = Holders(
+            tree, self.queue, points, self.counters, use_cache, stable_ids, self.open_steps.defer
+        )
+        self.evictor = Evictor(
+            tree, self.leases, self.queue, points, holders.last_nodes, holders.unlock_duplicates, self.counters
+        )
         self.lifecycle = Lifecycle(self.holders, self.open_steps, max_running)
         self.scheduler = Scheduler(self.lifecycle, self.evictor)

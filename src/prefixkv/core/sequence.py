@@ -8,13 +8,14 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv._checks import check_int, check_type
-from prefixkv.core.scheduling.admission import admission_cost
+from prefixkv._checks import check_int, check_type, describe
+from prefixkv.core.scheduling.admission import sequence_cost
+from prefixkv.core.scheduling.layout import check_group
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.content import spans_within
 from prefixkv.core.values.tokens import MAX_TOKENS, TokensLike, check_length, read_one_or_more
-from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 
 class Sequence:
@@ -24,12 +25,13 @@ class Sequence:
     without `close()`, it raises a `ResourceWarning`, and its blocks come back at the next `plan` or `stats`.
     """
 
-    __slots__ = ("__weakref__", "_computed_at_close", "_lifecycle", "_state")
+    __slots__ = ("__weakref__", "_computed_at_close", "_lifecycle", "_receiver", "_state")
 
     def __init__(self, lifecycle: Lifecycle, state: SequenceState) -> None:
         self._lifecycle = lifecycle
         self._state = state
         self._computed_at_close = 0
+        self._receiver: SequenceState | None = None  # From `receive` to `received`. A preemption replaces `_state`.
 
     def __len__(self) -> int:
         return len(self._state.tokens)
@@ -56,6 +58,11 @@ class Sequence:
         return 0 if state.is_closed else len(state.tokens) - state.num_planned
 
     @property
+    def num_unknown(self) -> int:
+        """The tokens from `append_unknown` that have yet to be resolved."""
+        return len(self._state.unknown_positions)
+
+    @property
     def num_blocks(self) -> int:
         """The blocks that it holds, over all groups, shared ones included."""
         return 0 if self._state.is_closed else self._state.num_blocks
@@ -75,15 +82,29 @@ class Sequence:
     def next_resume_point(self) -> int | None:
         """With recurrent state, the next position among its pending tokens at which a step should end, if any.
 
-        `plan` ends its chunk there, unless that would split drafts.
+        `plan` ends its chunk there, unless that would split drafts. With the builder, that is for the host to do.
         """
         state, tree = self._state, self._state.holders.tree
         if state.is_closed or not tree.groups.recurrent:
             return None
         if state.is_admitted:
             return state.next_checkpoint_position(state.placement, state.num_planned)
-        match = admission_cost(tree, state, state.max_hit_length, state.unsplittable_ranges(), 0).match
+        match = sequence_cost(state, 0, self._lifecycle.lookahead).match
         return state.next_checkpoint_position(state.placement_after(match), match.num_tokens)
+
+    @property
+    def receiving(self) -> range | None:
+        """The positions whose KV is awaited, from when they have blocks until `received`. A hit can leave none."""
+        state = self._receiver
+        if state is None or not state.is_receiving:
+            return None
+        return range(state.num_computed, max(state.num_computed, state.num_to_receive))
+
+    def block_ids(self, group: int = 0) -> NDArray[np.int32]:
+        """A copy of its table in one layer group: a block for each `block_size` positions, and -1 for holes."""
+        table = self._state.table
+        group = check_group(group, table.groups.count)
+        return np.frombuffer(table.group(group, 0, 0 if self._state.is_closed else None), np.int32)
 
     def append(self, tokens: TokensLike, draft: bool = False) -> None:
         """Add one token id or several. Drafts are planned whole, with the token before them, or not at all.
@@ -93,17 +114,18 @@ class Sequence:
         state, ids = self._open_state(), read_one_or_more(tokens)
         check_type("draft", draft, bool)
         check_length(len(state.tokens) + len(ids))
-        state.append(ids, draft)
+        self._lifecycle.append(state, ids, draft)
 
-    def append_unknown(self, n: int = 1) -> None:
+    def append_unknown(self, n: int = 1, draft: bool = False) -> None:
         """Add `n` tokens whose ids are still on the device, to plan a step ahead.
 
         They are 0 in `token_ids`, and the host feeds the real ids itself. Nothing from the first unresolved token
         on is published.
         """
         state, n = self._open_state(), check_int("n", n, 0, MAX_TOKENS)
+        check_type("draft", draft, bool)
         check_length(len(state.tokens) + n)
-        state.append(array("I", (0,)) * n, unknown=True)
+        self._lifecycle.append(state, array("I", (0,)) * n, draft, unknown=True)
 
     def resolve(self, tokens: TokensLike) -> None:
         """Give the ids of the oldest unknown tokens. Raises `InvalidValueError` if there are fewer of those."""
@@ -119,7 +141,7 @@ class Sequence:
         have entered a recurrent state, but for rejected drafts with `draft_states`. Raises `InvalidValueError` for a
         length below 1, past the end, or inside an atomic span.
         """
-        state = self._open_state()
+        state = self._idle_state("truncate")
         length = check_int("length", length, 1, len(state.tokens))
         for span in spans_within(state.spans, length, length):
             if span.atomic:
@@ -129,7 +151,41 @@ class Sequence:
 
     def fork(self) -> Sequence:
         """A sequence with the same tokens and blocks. Inside a step, it shares that step's outcome."""
-        return Sequence(self._lifecycle, self._lifecycle.fork(self._open_state()))
+        return Sequence(self._lifecycle, self._lifecycle.fork(self._idle_state("fork")))
+
+    def receive(self, n: int) -> None:
+        """Say that another engine will send the KV of its first `n` tokens. It must hold nothing.
+
+        The plan that lets it in gives it blocks for what its hit lacks, and it waits until `received`. Start the
+        transfer once `receiving` is set, and earlier steps and spills are done. Raises `StateError` with recurrent
+        layers, and `InvalidValueError` unless the tokens are known.
+        """
+        state, lifecycle = self._open_state(), self._lifecycle
+        n = check_int("n, a number of known tokens,", n, 1, state.num_known)
+        if lifecycle.states is not None:
+            raise StateError("receive takes KV alone, and this manager's sequences also need a recurrent state")
+        if self._receiver is not None:
+            raise StateError("the sequence awaits a transfer already: end that with received()")
+        if state.is_admitted:
+            raise StateError("receive is for a sequence that holds nothing: call it before the first plan, or preempt")
+        if lifecycle.open_steps.may_edit(state):
+            raise StateError("an open step may still change the sequence's tokens: end that step first")
+        state.num_to_receive, self._receiver = n, state
+
+    def received(self, count: int) -> None:
+        """End the transfer: the first `count` tokens have their KV, and nothing more will be written.
+
+        What arrived is published, and the rest is computed. Pass 0 if it failed or never began. Call it even after
+        `close` or `preempt`, since the blocks stay held until then. Raises `StateError` if no transfer is awaited.
+        """
+        if (state := self._receiver) is None:
+            raise StateError("the sequence awaits no transfer: received() follows receive(), once")
+        count = check_int("count", count, 0, state.num_to_receive)
+        if state.is_receiving:
+            self._lifecycle.received(state, count)
+        elif count:
+            raise StateError("no plan has given the sequence blocks, so nothing can have arrived: pass 0 to cancel")
+        state.num_to_receive, self._receiver = 0, None
 
     def preempt(self) -> None:
         """Give its blocks back and keep its tokens. The next `plan` matches it afresh."""
@@ -166,3 +222,20 @@ class Sequence:
         if self._state.is_closed:
             raise StateError("the sequence is closed: open a new one")
         return self._state
+
+    def _idle_state(self, action: str) -> SequenceState:
+        state = self._open_state()
+        if state.num_to_receive:
+            raise StateError(f"cannot {action} a sequence that awaits a transfer: call received() first")
+        if self._lifecycle.is_added(state):
+            raise StateError(f"cannot {action} a sequence that is in an open builder: remove it, or finish first")
+        return state
+
+
+def state_of(sequence: Sequence, lifecycle: Lifecycle) -> SequenceState:
+    """Raise unless it is an open sequence of this manager."""
+    if not isinstance(sequence, Sequence):
+        raise InvalidTypeError(f"expected a sequence from open(), not {describe(sequence)}")
+    if sequence._lifecycle is not lifecycle:
+        raise InvalidValueError("the sequence belongs to another manager")
+    return sequence._open_state()

@@ -52,6 +52,8 @@ class Stats:
 
     checkpoints: int = 0
     """The checkpoints in the cache now. Their blocks count as cached, or as held while they are read."""
+    received_tokens: int = 0
+    """The tokens whose KV came from another engine, by `Sequence.receive`. It only grows."""
 
     @property
     def hit_rate(self) -> float:
@@ -77,3 +79,4 @@ class Counters:
     loaded_blocks: int = 0
     saved_checkpoints: int = 0
     restored_checkpoints: int = 0
+    received_tokens: int = 0

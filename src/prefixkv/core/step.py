@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import warnings
 from array import array
+from collections.abc import Iterable
 from itertools import compress
 from types import TracebackType
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv._checks import check_int, describe, is_ordered
 from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.scheduling.layout import Layout, StateWork
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.scheduler import Outcome
 from prefixkv.core.sequence import Sequence
-from prefixkv.core.values.tokens import TokensLike, read_one_or_more
-from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.core.values.arrays import Ints
+from prefixkv.core.values.tokens import TokensLike, check_length, read_one_or_more, read_tokens
+from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
+
+_Item = TypeVar("_Item")
 
 
 class Step:
-    """What `BlockManager.plan` decided, for S sequences and T tokens. The arrays are those of its `layout`.
+    """What a plan or a builder decided, for S sequences and T tokens. The arrays are those of its `layout`.
 
     Leaving a `with` commits it; an exception aborts it, as does a commit that is refused there. The host runs `copies`,
     and then in each layer writes all of the step's K and V before it attends. If it is dropped while open, it raises a
@@ -29,8 +35,8 @@ class Step:
     """
 
     __slots__ = (
-        "_appended", "_earlier", "_lifecycle", "_open_step", "layout", "preempted", "ready", "sequences", "starved",
-        "waiting",
+        "_appended", "_earlier", "_lifecycle", "_open_step", "_resolved", "layout", "preempted", "ready", "sequences",
+        "starved", "waiting",
     )  # fmt: skip
 
     sequences: list[Sequence]
@@ -49,7 +55,7 @@ class Step:
     def __init__(self, lifecycle: Lifecycle, passed: list[Sequence], outcome: Outcome) -> None:
         self._open_step, self.layout, running, ready, plan = outcome
         self._lifecycle = lifecycle
-        self._appended = False
+        self._appended = self._resolved = False
         if not self._open_step.batch.states:
             self._earlier = lifecycle.open_steps.steps[:]  # It is not listed as open, so this marks its turn.
         self.sequences = passed if running is None else list(compress(passed, running))
@@ -107,8 +113,16 @@ class Step:
         return self.layout.slots(group)
 
     def block_tables(self, group: int = 0) -> NDArray[np.int32]:
-        """`[S, width]`, as flash-attn takes it. Padding, and blocks that no query reads, hold 0 and mean nothing."""
+        """`[S, width]`, as flash-attn takes it. Entries that the step does not use mean nothing."""
         return self.layout.block_tables(group)
+
+    def lookahead_slots(self, group: int = 0) -> NDArray[np.int64]:
+        """`[S, lookahead]`: the slots of the positions that follow each sequence's tokens, for a drafter's KV."""
+        return self.layout.lookahead_slots(group)
+
+    def table_changes(self, group: int = 0) -> NDArray[np.int64]:
+        """`[n, 3]`: (index, column, block) to write into a worker's own table. It needs `max_running`."""
+        return self.layout.table_changes(group)
 
     def csr(self, group: int = 0) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
         """The tables as FlashInfer takes them: `indptr[S + 1]`, `indices` and `last_page_len[S]`."""
@@ -119,20 +133,48 @@ class Step:
 
         Raises `InvalidValueError` for the wrong number of tokens, and `StateError` the second time.
         """
-        step, ready = self._open_step, self.ready
-        self._check_open("append to")
-        if self._appended:
-            raise StateError("step.append was called already: add further tokens with Sequence.append")
-        ids, batch = read_one_or_more(tokens), step.batch
-        if not batch.is_current or not len(ids) == len(ready) == len(batch.states):
-            is_open = [not sequence._state.is_closed for sequence in ready]
-            batch = Batch(self._lifecycle.holders.rows, [sequence._state for sequence in compress(ready, is_open)])
-            if len(ids) == len(ready):
-                ids = array("I", compress(ids, is_open))
-            elif len(ids) != len(batch.states):
-                raise InvalidValueError(f"step.append needs a token for each of {len(ready)} ready, not {len(ids)}")
-        self._appended = True
-        step.append_sampled(batch, ids)
+        self._check_may_append()
+        self._append(read_one_or_more(tokens))
+
+    def append_unknown(self) -> None:
+        """Do as `append` does, with tokens whose ids are still on the device."""
+        self._check_may_append()
+        for state in self._append(array("I", (0,)) * len(self.ready)).states:
+            state.unknown_positions.append(len(state.tokens) - 1)
+
+    def resolve(self, tokens: TokensLike) -> None:
+        """Give the id of the oldest unknown token of each of `ready`, before or after the commit. Skips as `append`.
+
+        Raises `InvalidValueError` if one has no unknown token, and `StateError` the second time or after an abort.
+        """
+        if self._resolved or self._open_step.status == "aborted":
+            raise StateError("the step was resolved or aborted already: give further ids with Sequence.resolve")
+        ids, sequences = self._of_open(read_one_or_more(tokens), "a token"), self._of_open(self.ready, "")
+        if not all(sequence._state.unknown_positions for sequence in sequences):
+            raise InvalidValueError("a ready sequence has no unknown token: resolve follows append_unknown")
+        self._resolved = True
+        for sequence, token in zip(sequences, ids):
+            self._lifecycle.resolve(sequence._state, array("I", (token,)))
+
+    def accept(self, counts: Iterable[int], tokens: TokensLike, drafts: Iterable[TokensLike] | None = None) -> None:
+        """For each of `ready`: keep `counts[i]` of its drafts, append `tokens[i]`, and then the new `drafts[i]`.
+
+        `drafts` is a 2-D array or a list of lists. This takes the place of `append`, and skips as that does. Raises
+        `InvalidValueError` for a count above the number of drafts, and `StateError` if a sequence has gone on since.
+        """
+        self._check_may_append()
+        sequences, ids = self._of_open(self.ready, ""), self._of_open(read_one_or_more(tokens), "a token")
+        kept = self._of_open(_read_list("counts", counts), "a count")
+        new = [] if drafts is None else list(map(read_tokens, self._of_open(_read_list("drafts", drafts), "drafts")))
+        planned = dict(zip(self.sequences, self.layout.seq_lens.tolist()))
+        lengths = [self._length_after(sequence, planned[sequence], count) for sequence, count in zip(sequences, kept)]
+        for length, following in zip(lengths, new):
+            check_length(length + 1 + len(following))
+        for sequence, length in zip(sequences, lengths):
+            if length < len(sequence._state.tokens):
+                sequence._state = self._lifecycle.truncate(sequence._state, length)
+        for state, following in zip(self._append(array("I", ids)).states, new):
+            state.append(following, draft=True)
 
     def commit(self) -> None:
         """Declare the step's KV written, which publishes the blocks that it filled.
@@ -163,6 +205,8 @@ class Step:
             first = step if step.batch.states else next((s for s in steps if s not in self._earlier), None)
             if first is not None:
                 self._lifecycle.abort(first)
+            elif self._lifecycle.builder is not None:
+                self._lifecycle.builder.abort()
             step.status = "aborted"
 
     def __enter__(self) -> Step:
@@ -193,3 +237,43 @@ class Step:
     def _check_open(self, action: str) -> None:
         if self._open_step.status != "open":
             raise StateError(f"cannot {action} a step that is {self._open_step.status}: plan a new one")
+
+    def _check_may_append(self) -> None:
+        self._check_open("append to")
+        if self._appended:
+            raise StateError("step.append was called already: add further tokens with Sequence.append")
+
+    def _append(self, ids: Ints) -> Batch:
+        """Return those that got a token."""
+        step = self._open_step
+        batch = step.batch
+        if not batch.is_current or not len(ids) == len(self.ready) == len(batch.states):
+            ids = array("I", self._of_open(ids, "a token"))
+            batch = Batch(self._lifecycle.holders.rows, [sequence._state for sequence in self._of_open(self.ready, "")])
+        self._appended = True
+        self._lifecycle.append_sampled(step, batch, ids)
+        return batch
+
+    def _of_open(self, items: Iterable[_Item], what: str) -> list[_Item]:
+        """Take an item for each of `ready`, or for each that is open, and return those of the latter."""
+        items, is_open = list(items), [not sequence._state.is_closed for sequence in self.ready]
+        if len(items) == len(is_open):
+            return list(compress(items, is_open))
+        if len(items) != sum(is_open):
+            raise InvalidValueError(f"the step needs {what} for each of {len(is_open)} ready, not {len(items)}")
+        return items
+
+    def _length_after(self, sequence: Sequence, planned_length: int, num_kept: int) -> int:
+        state, lifecycle = sequence._state, self._lifecycle
+        steps = lifecycle.open_steps.steps
+        is_in_later = any(state in later for later in steps[steps.index(self._open_step) + 1 :])
+        if len(state.tokens) > planned_length or is_in_later or lifecycle.is_added(state):
+            raise StateError("a sequence has more tokens, or is in a later step: use its truncate and resolve instead")
+        num_drafts = state.count_last_drafts()
+        return len(state.tokens) - num_drafts + check_int("a count of accepted drafts", num_kept, 0, num_drafts)
+
+
+def _read_list(name: str, items: Any) -> list[Any]:
+    if not is_ordered(items):
+        raise InvalidTypeError(f"{name} needs an entry for each ready sequence, not {describe(items)}")
+    return list(items.tolist() if hasattr(items, "tolist") else items)

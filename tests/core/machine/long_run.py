@@ -26,7 +26,7 @@ def large_scale_paths():
     """Send small cases down the code paths that are otherwise taken only by large ones."""
     limits = {f"values.arrays._FEW_{name}": value for name, value in [("BLOCKS", 0), ("ROWS", 0), ("ITEMS", 1)]}
     limits |= {"scheduling.dense_tables._COPY_BYTES": 0, "scheduling.dense_tables._EXACT_WIDTH": 2}
-    limits |= {"eviction.passed._FEW_UNCHECKED": 0}
+    limits |= {"eviction.passed._FEW_UNCHECKED": 0, "scheduling.layout._FEW_ENTRIES": 0}
     with ExitStack() as stack:
         for name, value in limits.items():
             stack.enter_context(patch(f"prefixkv.core.{name}", value))

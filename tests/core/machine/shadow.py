@@ -12,8 +12,9 @@ import numpy as np
 from prefixkv import AllCleared, BlocksStored, Media
 from prefixkv.core.values.hashing import chain, root_hash
 from tests.core.machine.oracle import first_read
+from tests.core.machine.workers import PatchedTables
 
-JUNK, EMPTY = -1, -2
+JUNK, EMPTY, ABSENT = -1, -2, -3
 
 
 @dataclass
@@ -33,9 +34,20 @@ class Truth:
     drafts: frozenset = frozenset()  # The positions of those that are neither rejected nor committed.
     prints: list = field(default_factory=list)
     epochs: Counter = field(default_factory=Counter)
+    salt_start: int = 0
+    key_lookahead: int = 0
+    starts: tuple = (0, 0)  # Where the adapter and the salt begin to count.
+    family: object = field(default_factory=object)  # Forks have the same.
 
     def copy(self):
         return replace(self, tokens=self.tokens[:], media=self.media[:], unknown=self.unknown[:], prints=self.prints[:])
+
+    def place_starts(self):
+        starts = self.adapter.start if self.adapter else 0, self.salt_start
+        self.starts = tuple(map(self.outside_atomic, starts))
+
+    def outside_atomic(self, position):
+        return next((start for start, end in self.atomic_spans() if start < position < end), position)
 
     def restart(self, epochs):
         """From now on it computes with today's weights and images."""
@@ -64,15 +76,17 @@ class Truth:
 
     def fingerprints(self, end):
         epochs, name = self.epochs, self.adapter and self.adapter.name
-        root = hash((epochs["all"], self.adapter, epochs["adapter", name], self.salt, epochs["salt", self.salt]))
-        for position in range(len(self.prints), end):
+        named = (self.adapter, epochs["adapter", name]), (self.salt, epochs["salt", self.salt])
+        for position in range(len(self.prints), min(len(self.tokens), end + self.key_lookahead)):
             spans = [span for span in self.media if span.start <= position < span.start + span.length]
             media = [
                 (span, epochs["media", span.digest], span.atomic and tuple(self.tokens[span.start :][: span.length]))
                 for span in spans
             ]
-            self.prints.append(hash((self.prints[-1] if position else root, self.tokens[position], *media)))
-        return np.array(self.prints[:end], np.int64)
+            marks = [each if each[0] and start == position else None for each, start in zip(named, self.starts)]
+            before = self.prints[-1] if position else epochs["all"]
+            self.prints.append(hash((before, self.tokens[position], *marks, *media)))
+        return np.array([*self.prints, ABSENT][self.key_lookahead :][:end], np.int64)
 
 
 class Device:
@@ -84,16 +98,26 @@ class Device:
         self.block_size = block_size
         self.groups = groups
         self.tier = {}
+        self.worker = PatchedTables(groups, block_size) if max_running else None
 
-    def run(self, layout, fingerprints):
-        """Do the host's duty, and then read every sequence's context back through its tables."""
+    def run(self, layout, fingerprints, doomed=(), has_spare_blocks=False):
+        """Do the host's duty, and then read every sequence's context back through its tables.
+
+        The `doomed` may read what the host has changed since they were planned. What they write is then wrong too.
+        """
         size, bounds, flat = self.block_size, layout.query_start, self.pool.reshape(-1)
         if self.checkpoint_blocks:
-            self.run_states(layout, fingerprints)
+            self.run_states(layout, fingerprints, doomed)
+        if self.worker:
+            self.worker.apply(layout)
+            self.worker.check(layout)
         sources, destinations = layout.copies.T
         assert not set(sources) & set(destinations)
         self.pool[destinations] = self.pool[sources]
         written = [slot for group in range(len(self.groups)) for slot in layout.slots(group).tolist()]
+        drafted = [slot for group in range(len(self.groups)) for slot in layout.lookahead_slots(group).ravel().tolist()]
+        flat[drafted] = JUNK
+        written += drafted
         assert len(set(written)) == len(written), "two tokens share a slot"
         for group in range(len(self.groups)):
             for at, prints in enumerate(fingerprints):
@@ -105,12 +129,15 @@ class Device:
             for at, prints in enumerate(fingerprints):
                 first = first_read(kind, layout.positions[bounds[at]])
                 context = self.pool[tables[at]].reshape(-1)[first : len(prints)]
-                assert np.array_equal(context, prints[first:] ^ group), "wrong KV was read"
+                if not np.array_equal(context, prints[first:] ^ group):
+                    assert at in doomed, "wrong KV was read"
+                    flat[layout.slots(group)[bounds[at] : bounds[at + 1]]] = JUNK
                 pages = indices[indptr[at] : indptr[at + 1]]
                 assert (len(pages) - 1) * size + last_page_len[at] == len(prints) == layout.seq_lens[at]
-                assert np.array_equal(pages, tables[at, : len(pages)]) and not tables[at, len(pages) :].any()
+                assert np.array_equal(pages, tables[at, : len(pages)])
+                assert has_spare_blocks or not tables[at, len(pages) :].any()
 
-    def run_states(self, layout, fingerprints):
+    def run_states(self, layout, fingerprints, doomed):
         work, states = layout.states, self.states
         for index, *blocks in work.saves:
             self.pool[blocks] = states[index] ^ self.pieces
@@ -120,23 +147,26 @@ class Device:
         states[work.zeros] = EMPTY
         for index, *blocks in work.loads:
             states[index] = self.read_checkpoint(blocks)
-        for index, first, prints in zip(layout.seq_indices, layout.query_start, fingerprints):
+        for at, (index, first, prints) in enumerate(zip(layout.seq_indices, layout.query_start, fingerprints)):
             start = layout.positions[first]
-            assert states[index] == (prints[start - 1] if start else EMPTY), "a wrong state was read"
-            states[index] = prints[-1]
+            is_right = states[index] == (prints[start - 1] if start else EMPTY)
+            assert is_right or at in doomed, "a wrong state was read"
+            states[index] = prints[-1] if is_right else JUNK
 
     def read_checkpoint(self, blocks):
         pieces = np.unique(self.pool[blocks] ^ self.pieces)
         assert len(pieces) == 1, "a checkpoint is torn"
         return pieces.item()
 
-    def crash(self, layout):
+    def crash(self, layout, has_reached_worker):
         """A forward that failed: all that it would have written holds anything."""
+        if self.worker and has_reached_worker:
+            self.worker.apply(layout)
         if self.checkpoint_blocks:
             self.states[layout.seq_indices] = self.pool[layout.states.saves[:, 1:]] = JUNK
         self.pool[layout.copies[:, 1]] = JUNK
         for group in range(len(self.groups)):
-            self.pool.reshape(-1)[layout.slots(group)] = JUNK
+            self.pool.reshape(-1)[[*layout.slots(group), *layout.lookahead_slots(group).ravel()]] = JUNK
 
     def transfer(self, transfer, works):
         """Carry out a transfer. `works()` says, key by key, whether the tier answers."""
@@ -181,7 +211,7 @@ def published(manager):
     size, groups, blocks, last = manager.block_size, len(manager.groups), Counter(), {}
     for node in manager._parts.tree.nodes():
         parent = last[node.parent] if node.parent else root_hash(manager.model, node.scope)
-        hashes = chain(node, node.offset, node.offset + len(node.tokens), size, parent)
+        hashes = chain(node, node.offset, node.end_position, size, parent)
         last[node] = hashes[-1] if hashes else parent
         entries = enumerate(node.table.ids[: len(hashes) * groups])
         blocks.update((hashes[at // groups], at % groups) for at, block in entries if block >= 0)

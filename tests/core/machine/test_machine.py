@@ -58,7 +58,7 @@ PLANTED_BUGS = {
         "values.content.Content.agrees_until",
         lambda self, whole, limit: self.tokens_agree_until(whole, limit),
     ),
-    "a shared tail written in place": ("scheduling.planner.Plan._shared_tail", lambda *args: None),
+    "a shared tail written in place": ("scheduling.grants.Grants._shared_tail", lambda *args: None),
     "blocks released inside an open step": ("scheduling.open_steps.OpenSteps.defer", lambda *args: False),
     "a hit where the window is gone": ("cache.matching._can_resume", lambda *args: True),
     "a chunk taken for a shorter window": (

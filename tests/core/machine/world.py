@@ -3,9 +3,10 @@
 Each action draws its choices from a `random.Random`, so Hypothesis and the long run drive the same code.
 """
 
+import pickle
 import warnings
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 import pytest
@@ -14,8 +15,10 @@ from prefixkv import Adapter, BlockManager, CapacityError, Chunked, Full, Media,
 from prefixkv.core.cache.matching import match_prefix
 from prefixkv.core.eviction.choice import POLICIES
 from tests.core.helpers import Stepped
+from tests.core.machine.embedder import Embedder
 from tests.core.machine.oracle import Cached, count_blocks_read, count_fewest_blocks, first_read
 from tests.core.machine.shadow import JUNK, Device, Mirror, Truth, published
+from tests.core.machine.workers import AppendedTables
 
 ADAPTERS = [None] * 6 + [Adapter("a", 1), Adapter("a", 2), Adapter("b", 1)]
 SALTS = [None] * 7 + ["a"]
@@ -26,19 +29,26 @@ ACTIONS = {
     "open": 10, "plan": 22, "commit": 16, "decode": 10, "sample": 8, "abort": 2, "append": 4, "append_unknown": 2,
     "resolve": 4, "truncate": 4, "fork": 3, "preempt": 2, "close": 7, "abandon": 0.3, "look": 3, "retain": 1,
     "release": 0.5, "wait": 0.5, "invalidate": 0.5, "clear": 0.2, "transfer": 10, "misuse": 0.5, "speculate": 4,
+    "build": 8, "accept": 4, "resolve_step": 1, "receive": 4, "deliver": 3,
 }  # fmt: skip
 
 
 @dataclass
 class OpenStep:
     step: object
-    fingerprints: list
+    truths: list  # Of its sequences, as the device knows them.
+    ends: list  # Where their chunks end, but for what was truncated since.
+    prints: list
+    num_shown: dict  # With `stable_ids`, the columns that each had shown before.
+    may_extend: dict = field(default_factory=dict)  # By place, the length at which the device takes a next token.
+    doomed: set = field(default_factory=set)
     has_run: bool = False
     sampled: bool = False
+    resolved: bool = False
     lengths_before_sampling: dict = field(default_factory=dict)
 
 
-class World:
+class World(Embedder):
     def __init__(self, rng):
         self.size = size = rng.choice([1, 2, 2, 3, 4, 4, 8])
         window, other = rng.randint(1, 3 * size), rng.randint(1, 2 * size)
@@ -51,6 +61,12 @@ class World:
         blocks = rng.choice([3, 6, 9, 14, 24, 400]) * max(1, len(self.groups)) + rng.randint(0, 1)
         self.now = 0
         self.caches = rng.randint(0, 19) < 19
+        self.key_lookahead = int(rng.randint(0, 4) == 4)
+        self.lookahead = rng.randint(1, 2 * size) if rng.randint(0, 4) == 4 else 0
+        self.appended = AppendedTables(len(self.groups)) if self.groups and rng.randint(0, 3) == 3 else None
+        self.receives, self.starts_late = rng.randint(0, 2) == 2, rng.randint(0, 2) == 2
+        if self.key_lookahead and self.recurrent:
+            self.recurrent = replace(self.recurrent, draft_states=False)
         self.manager = BlockManager(
             blocks,
             size,
@@ -61,6 +77,8 @@ class World:
             clock=lambda: self.now,
             recurrent=self.recurrent,
             max_running=self.max_running,
+            stable_ids=bool(self.appended),
+            key_lookahead=self.key_lookahead,
         )
         self.partial_hits = partial_hits and not self.recurrent
         self.device = Device(
@@ -68,7 +86,7 @@ class World:
         )
         self.indices = {}  # The index that each sequence had in its last step.
         self.last_drafts = {}  # The positions of the drafts in which that step ended, and whether it was truncated.
-        self.runs_at_once = rng.randint(0, 1)  # Or as late as it can.
+        self.runs_at_once = rng.randint(0, 1) and not self.key_lookahead  # Or as late as it can.
         self.transfers = self.manager.transfers() if self.caches and rng.randint(0, 3) == 3 else None
         self.backlog = deque()
         # These follow from earlier draws, so that a seed's actions do not depend on them.
@@ -87,25 +105,34 @@ class World:
         self.cached, self.num_removed = Cached(self.manager, self.device), 0
         self.forced_entries = WeakKeyDictionary()  # The lengths at which each preempted others to be admitted.
         self.victims = set()  # Those that `plan` preempted, and that hold nothing since.
+        self.builder, self.added, self.incoming = None, {}, {}
+        self.has_spare_blocks = bool(self.lookahead or self.appended)
+        self.releases_late = bool(self.key_lookahead)  # Whether passed blocks may be held for longer.
 
     def check(self):
         self.manager.check()
         if self.events:
             self.mirror.apply(self.events.take())
             assert self.mirror.blocks == published(self.manager), "the router's view has drifted"
+        if self.appended:
+            self.appended.check()
         stats = self.manager.stats()
         assert stats.open_sequences == len(self.live)
         assert stats.cached_tokens <= stats.prompt_tokens
         for seq, truth in self.live.items():
             assert seq.tokens.tolist() == [0 if at in truth.unknown else t for at, t in enumerate(truth.tokens)]
             assert seq.num_blocks == sum(block >= 0 for block in seq._state.table.ids)
-            if seq.num_pending == len(seq):
+            assert seq.num_unknown == len(truth.unknown)
+            if not seq._state.is_admitted:
                 assert seq.index is None, "a sequence that holds nothing has an index"
                 self.indices.pop(seq, None)
             assert seq.index == self.indices.get(seq), "a sequence's index changed"
             if seq.num_blocks:
                 reads = count_blocks_read(self.groups, self.size, seq.num_computed, len(seq) - seq.num_pending)
-                assert seq.num_blocks == reads, "a sequence holds other blocks than it reads"
+                may_hold_more = self.has_spare_blocks or self.releases_late or seq.receiving is not None
+                is_lost = seq._state in self.manager._lifecycle.lost and self.key_lookahead
+                is_right = seq.num_blocks == reads or (may_hold_more and seq.num_blocks > reads) or is_lost
+                assert is_right, "a sequence holds other blocks than it reads"
         assert len(set(self.indices.values())) == len(self.indices), "two sequences share an index"
         assert stats.checkpoints >= len(self.survey_cache().checkpoints)
 
@@ -137,10 +164,18 @@ class World:
         truth.resume_at = tuple(
             rng.choice([len(tokens), rng.randint(0, len(tokens))]) for _ in range(rng.randint(-2, 2))
         )
+        if self.starts_late:
+            starts = [rng.choice([0, 1, self.size, self.size + 1, 2 * self.size]) for _ in range(2)]
+            truth.adapter = rng.choice([None, truth.adapter, Adapter("a", 1, starts[0])])
+            truth.salt = rng.choice([None, None, "a", "b"])
+            truth.salt_start = min(starts[1], len(tokens)) if truth.salt else 0
+        truth.key_lookahead = self.key_lookahead
+        truth.place_starts()
         return truth
 
     def prompt_of(self, truth):
-        return Prompt(truth.tokens, adapter=truth.adapter, media=truth.media, salt=truth.salt)
+        keys = {"adapter": truth.adapter, "media": truth.media, "salt": truth.salt, "salt_start": truth.salt_start}
+        return Prompt(truth.tokens, **keys)
 
     def remember(self, truth):
         self.seen = [*self.seen[-7:], (truth.tokens[: 10 * self.size], truth.media[:])]
@@ -183,9 +218,11 @@ class World:
         budget = rng.choice([None, None, rng.randint(1, 4 * self.size)])
         counts = [rng.choice([None, 0, 1, self.size + 1]) for _ in sequences] if rng.randint(0, 4) == 4 else None
         if len(self.steps) < 3:
-            self.open_step(sequences, budget, counts, preempt=rng.randint(0, 1) == 1)
+            self.open_step(sequences, budget, counts, rng.randint(0, 1) == 1, self.draw_lookahead(rng))
 
-    def open_step(self, sequences, budget=None, counts=None, preempt=False):
+    def open_step(self, sequences, budget=None, counts=None, preempt=False, lookahead=0):
+        if self.appended:
+            self.appended.check()
         before = {seq: (seq._state.is_admitted, seq.num_pending, seq.num_blocks) for seq in sequences}
         stats, in_flight = self.manager.stats(), bool(self.steps or (self.transfers and self.transfers.pending))
         holders = [seq for seq in self.live if seq._state.is_admitted]
@@ -198,19 +235,25 @@ class World:
         # A fork goes back to a checkpoint if its parent moves on first.
         unindexed = [seq for seq in holders if self.recurrent and seq.index is None]
         try:
-            step = self.manager.plan(sequences, max_tokens=budget, counts=counts, preempt=preempt)
+            step = self.manager.plan(sequences, max_tokens=budget, counts=counts, preempt=preempt, lookahead=lookahead)
         except CapacityError as error:
             assert self.manager.stats() == stats
             self.finish(error.sequence)
             return None
         if self.spills:
             self.carry_out_spills()
+        self.note_receivers()
+        receivers = [seq for seq in sequences if seq._state.is_receiving]
+        assert set(receivers) <= set(step.waiting) and not set(receivers) & set(step.sequences)
+        in_flight |= any(transfer.tables for transfer in self.incoming.values())
         caps = dict(zip(sequences, counts or [None] * len(sequences)))
         assert step.sequences == [seq for seq in sequences if seq in step.sequences]
         sent_back = [seq for seq in unindexed if seq.num_pending == len(seq) and seq not in step.preempted]
         for seq in sequences:
             if seq in step.preempted or seq in sent_back:
                 assert (seq.num_blocks, seq.num_computed, seq.num_pending) == (0, 0, len(seq))
+            elif seq in receivers and not before[seq][0]:
+                assert seq.num_computed >= owed[seq] or self.is_load_evicting(stats) or self.groups_are_local()
             elif seq not in step.sequences:
                 assert (seq._state.is_admitted, seq.num_pending, seq.num_blocks) == before[seq]
             elif not before[seq][0]:
@@ -233,22 +276,32 @@ class World:
                 has_no_room_to_copy = first in step.preempted and (len(first) - before[first][1]) % self.size
                 others_got_on = step.sequences or step.waiting or step.preempted
                 is_thrashing = sum(len(first) < length + 16 for length in self.forced_entries.get(first, ())) >= 4
+                waits_for_ids = waits_for_ids or (first._state.has_unknown_drafts and self.groups_are_local())
                 is_excused = waits_for_ids or has_no_room_to_copy or (is_thrashing and others_got_on)
                 assert first in step.sequences or is_excused, "the first did not get on"
         if step.preempted and eager and not before[eager[0]][0]:
             self.forced_entries.setdefault(eager[0], []).append(len(eager[0]))
-        self.check_victims(step, [seq for seq in sequences if seq in holders], preempt)
+        self.check_victims(step, [seq for seq in sequences if seq in holders and seq not in receivers], preempt)
         assert self.manager.stats().preemptions == stats.preemptions + len(step.preempted) + len(sent_back)
         self.check_queue(step, hits, unwanted)
         self.check_evictions(stats, resumable)
         self.survey_cache()
-        self.check_rows(step, budget, caps)
-        prints = [self.live[seq].fingerprints(end) for seq, end in zip(step.sequences, step.seq_lens)]
-        if step.sequences:
-            self.steps.append(OpenStep(step, prints))
-            if self.runs_at_once:
-                self.run(self.steps[-1])
+        self.check_rows(step)
+        self.check_chunks(step, budget, caps)
+        self.start_step(step, {seq: self.appended.show(seq) for seq in step.sequences} if self.appended else {})
         return step
+
+    def groups_are_local(self):
+        return any(kind != "full" for kind, _ in self.groups)
+
+    def start_step(self, step, num_shown):
+        if step.sequences:
+            truths, ends = [self.live[seq] for seq in step.sequences], step.seq_lens.tolist()
+            prints = [truth.fingerprints(end) for truth, end in zip(truths, ends)]
+            self.steps.append(entry := OpenStep(step, [truth.copy() for truth in truths], ends, prints, num_shown))
+            entry.may_extend = {at: end for at, end in enumerate(ends) if end == len(truths[at].tokens)}
+            if self.runs_at_once:
+                self.run(entry)
 
     def check_states(self, step, stops, before):
         work = step.states
@@ -298,9 +351,8 @@ class World:
         ]
         if spared and not self.transfers:  # A load evicts in the middle of a plan, before victims' blocks are free.
             for seq, hit in hits.items():
-                assert seq in step.sequences or self.queued_hit(seq).num_tokens >= hit.num_tokens, (
-                    "a waiter lost its hit"
-                )
+                is_kept = seq._state.is_admitted or self.queued_hit(seq).num_tokens >= hit.num_tokens
+                assert is_kept, "a waiter lost its hit"
 
     def is_load_evicting(self, before):
         return self.transfers and self.manager.stats().evicted_blocks > before.evicted_blocks
@@ -324,14 +376,14 @@ class World:
         """No more is evicted than is needed, and a leaf that stays whole keeps what it takes to resume there."""
         stats = self.manager.stats()
         if stats.evicted_blocks > before.evicted_blocks and not self.transfers:
-            is_plain = not self.recurrent and all(kind == "full" for kind, _ in self.groups)  # Or points go as units.
+            is_plain = not self.recurrent and not self.groups_are_local()  # Or points go as units.
             assert stats.free_blocks < len(self.groups) or not is_plain, "more was evicted than was needed"
             for leaf, end in resumable.items():
                 assert not (leaf.is_evictable and leaf.end_column == end) or self.can_resume_at_end_of(leaf), (
                     "a leaf was made useless"
                 )
 
-    def check_rows(self, step, budget, caps):
+    def check_rows(self, step):
         ready = []
         for at, seq in enumerate(step.sequences):
             first, last = step.query_start[at : at + 2]
@@ -339,35 +391,72 @@ class World:
             assert start < end == len(seq) - seq.num_pending
             assert step.positions[first:last].tolist() == list(range(start, end))
             assert step.token_ids[first:last].tolist() == seq.tokens[start:end].tolist()
-            unsplittable = seq._state.unsplittable_ranges()
-            assert not any(low < end < high for low, high in unsplittable), "a chunk cuts an atomic span or drafts"
             assert not any(s.atomic and s.start < start < s.start + s.length for s in self.live[seq].media)
-            if at or not any(low <= start and end == high for low, high in unsplittable):
-                assert last <= (budget or last) and (caps[seq] is None or end - start <= caps[seq])
             if end == len(seq):
                 ready.append((seq, last - 1))
         assert list(zip(step.ready, step.logit_rows)) == ready
 
+    def check_chunks(self, step, budget, caps):
+        for at, seq in enumerate(step.sequences):
+            start, end = step.positions[step.query_start[at]], step.seq_lens[at]
+            last, unsplittable = step.query_start[at + 1], seq._state.unsplittable_ranges()
+            assert not any(low < end < high for low, high in unsplittable), "a chunk cuts an atomic span or drafts"
+            if at or not any(low <= start and end == high for low, high in unsplittable):
+                assert last <= (budget or last) and (caps[seq] is None or end - start <= caps[seq])
+
     def run(self, entry):
         if not entry.has_run:
             entry.has_run = True
-            layout, count = entry.step.layout, len(entry.fingerprints)
-            if self.splits:
-                parts = [range(count - 1, -1, -2), range(count - 2, -1, -2)]
-                for part, indices in zip(layout.split(parts), parts):
-                    self.device.run(part, [entry.fingerprints[at] for at in indices])
-            else:
-                self.device.run(layout, entry.fingerprints)
+            layout, count = entry.step.layout, len(entry.prints)
+            if self.appended:
+                layout = pickle.loads(pickle.dumps(layout))
+            parts = [range(count - 1, -1, -2), range(count - 2, -1, -2)] if self.splits else [range(count)]
+            for part, places in zip(layout.split(parts) if self.splits else [layout], parts):
+                doomed = [at for at, place in enumerate(places) if place in entry.doomed]
+                self.device.run(part, [entry.prints[place] for place in places], doomed, self.has_spare_blocks)
 
     def sample(self, rng):
         if self.steps and not (entry := rng.choice(self.steps)).sampled:
-            tokens = [rng.randint(0, 2) for _ in entry.step.ready]
-            entry.step.append(tokens)
+            tokens, is_unknown = [rng.randint(0, 2) for _ in entry.step.ready], rng.randint(0, 9) == 9
+            for seq in entry.step.ready:
+                self.before_append(seq)
+            entry.step.append_unknown() if is_unknown else entry.step.append(tokens)
             entry.sampled = True
             for seq, token in zip(entry.step.ready, tokens):
                 if seq in self.live:
                     entry.lengths_before_sampling[seq] = len(self.live[seq].tokens)
-                    self.live[seq].tokens.append(token)
+                    self.note_append(seq, [token], unknown=is_unknown)
+
+    def before_append(self, seq):
+        if self.key_lookahead and seq in self.live and seq.num_computed == len(seq):
+            self.allow_new_ids(seq, len(seq))
+
+    def note_append(self, seq, tokens, draft=False, unknown=False):
+        """With a key look-ahead, an open step that ended with no next token takes this one."""
+        truth, length = self.live[seq], len(self.live[seq].tokens)
+        for entry, at in self.places_of(seq) if tokens and self.key_lookahead else ():
+            if entry.may_extend.pop(at, None) == length:
+                entry.truths[at].truncate(length)
+                entry.truths[at].tokens.append(tokens[0])
+                entry.prints[at][length - 1] = entry.truths[at].fingerprints(length)[-1]
+        if draft:
+            truth.sure_limit = min(truth.sure_limit, length - 1)
+            truth.drafts |= set(range(length, length + len(tokens)))
+        if unknown:
+            truth.unknown += range(length, length + len(tokens))
+            self.releases_late |= draft
+        truth.tokens += tokens
+
+    def places_of(self, seq):
+        return [(entry, entry.step.sequences.index(seq)) for entry in self.steps if seq in entry.step.sequences]
+
+    def allow_new_ids(self, seq, length):
+        """`seq` goes on from `length`. Its ids may change if a block from there on is published or shared."""
+        if self.appended:
+            column = self.live[seq].outside_atomic(length - self.key_lookahead) // self.size
+            blocks = self.appended.ids_of(seq)[:, column:].ravel().tolist()
+            if not all(block >= 0 and self.manager._tree.allocator.may_write(block) for block in blocks):
+                self.appended.allow_change(seq, column)
 
     def commit(self, rng):
         if self.steps:
@@ -382,15 +471,20 @@ class World:
                 truth.most_computed = max(truth.most_computed, reached)
                 truth.drafts = frozenset(position for position in truth.drafts if position >= reached)
                 if truth.store and self.caches:
-                    end = min([seq.num_computed, *truth.unknown])
+                    unsure = [len(seq), *truth.unknown, *(truth.drafts if self.key_lookahead else ())]
+                    end = min(seq.num_computed, min(unsure) - self.key_lookahead)
                     assert end <= len(truth.prints), "a token counts as computed that never ran"
-                    assert cached.has_all_read(truth.prints, before[seq], end), "a computed block was not published"
+                    is_published = cached.has_all_read(truth.fingerprints(end), before[seq], end)
+                    # Duplicates give way under pressure, and are published again with the next block.
+                    is_excused = self.appended and self.manager.stats().evicted_blocks and end % self.size
+                    is_excused = is_excused or (self.appended and seq.num_computed == before[seq])
+                    assert is_published or is_excused, "a computed block was not published"
 
     def decode(self, rng):
         """A few turns of the ordinary loop, which is what reaches the paths for an unchanged batch."""
         preempt = rng.randint(0, 1) == 1
         for _ in range(rng.randint(1, 4) * (not self.steps)):
-            self.open_step(list(self.live), preempt=preempt)
+            self.open_step(list(self.live), preempt=preempt, lookahead=self.lookahead)
             self.sample(rng)
             self.commit(rng)
 
@@ -398,10 +492,19 @@ class World:
         if not self.steps:
             return
         at = rng.randrange(len(self.steps))
+        while at and self.key_lookahead:  # An open step can still take a next token, so it cannot have run.
+            self.commit(rng)
+            at -= 1
         for entry in self.steps[:at]:
             self.run(entry)
+        self.end_builder()
         for entry in self.steps[at:]:
-            self.device.crash(entry.step.layout)
+            self.device.crash(entry.step.layout, has_reached_worker=rng.randint(0, 1))
+            for seq, length in entry.lengths_before_sampling.items():
+                if seq in self.live:
+                    self.allow_new_ids(seq, length)
+            for seq, column in entry.num_shown.items() if self.appended else ():
+                self.appended.allow_change(seq, column)
         self.steps[at].step.abort()
         while len(self.steps) > at:
             for seq, length in self.steps.pop().lengths_before_sampling.items():
@@ -439,23 +542,20 @@ class World:
             self.extend(seq, [rng.randint(0, 2) for _ in range(rng.randint(0, self.size + 2))], rng.randint(0, 1) == 1)
 
     def extend(self, seq, tokens, draft):
-        truth = self.live[seq]
+        self.before_append(seq)
         seq.append(tokens, draft=draft)
-        if draft:
-            truth.sure_limit = min(truth.sure_limit, len(truth.tokens) - 1)
-            truth.drafts |= set(range(len(truth.tokens), len(truth.tokens) + len(tokens)))
-        truth.tokens += tokens
+        self.note_append(seq, tokens, draft)
 
     def speculate(self, rng):
         """A round of speculative decoding, in the middle of which the sequence may fork or end."""
-        running = [seq for seq in self.live if seq.num_computed]
+        running = [seq for seq in self.live if seq.num_computed and seq.receiving is None]
         if self.steps or not running:
             return
         seq, count = rng.choice(running), rng.randint(1, self.size + 2)
         self.extend(seq, [rng.randint(0, 2)], draft=False)
         self.extend(seq, [rng.randint(0, 2) for _ in range(count)], draft=True)
         length = len(seq) - rng.randint(0, count)
-        self.open_step([seq])
+        self.open_step([seq], lookahead=self.lookahead)
         for action in rng.sample(["commit", "reject", "fork", "close"], rng.randint(2, 4)):
             if action == "commit":
                 self.commit(rng)
@@ -472,10 +572,10 @@ class World:
     def append_unknown(self, rng):
         seq, truth = self.pick(rng)
         if truth:
-            count = rng.randint(1, 2)
-            seq.append_unknown(count)
-            truth.unknown += range(len(truth.tokens), len(truth.tokens) + count)
-            truth.tokens += [rng.randint(0, 2) for _ in range(count)]
+            count, draft = rng.randint(1, 2), rng.randint(0, 3) == 3
+            self.before_append(seq)
+            seq.append_unknown(count, draft=draft)
+            self.note_append(seq, [rng.randint(0, 2) for _ in range(count)], draft, unknown=True)
 
     def resolve(self, rng):
         seq, truth = self.pick(rng)
@@ -486,7 +586,7 @@ class World:
 
     def truncate(self, rng):
         seq, truth = self.pick(rng)
-        if truth:
+        if truth and not self.is_refused(seq, seq.truncate, 1):
             length = max(1, len(seq) - rng.choice([rng.randint(0, 3), rng.randint(0, len(seq))]))
             if any(span.atomic and span.start < length < span.start + span.length for span in truth.media):
                 with pytest.raises(ValueError, match="atomic"):
@@ -496,9 +596,27 @@ class World:
 
     def shorten(self, seq, length):
         if length < len(seq):
-            self.roll_back(seq, length)
+            self.before_truncation(seq, length)
             seq.truncate(length)
             self.forget_from(seq, length)
+
+    def before_truncation(self, seq, length):
+        """With a key look-ahead, the device puts the next token in the place of a rejected draft."""
+        truth = self.live[seq]
+        self.roll_back(seq, length)
+        self.allow_new_ids(seq, length)
+        for entry, at in self.places_of(seq):
+            start = entry.step.positions[entry.step.query_start[at]]
+            if start < length < entry.ends[at] and length in truth.drafts:
+                entry.may_extend[at] = length
+            elif length < entry.ends[at]:
+                entry.may_extend.pop(at, None)
+            entry.ends[at] = min(entry.ends[at], length)
+        for entry in self.steps[1:] if self.key_lookahead else ():
+            entry.doomed |= {at for at, other in enumerate(entry.truths) if other.family is truth.family}
+        for other in self.live if self.key_lookahead and self.appended and self.steps else ():
+            if other is not seq and self.live[other].family is truth.family:
+                self.appended.allow_change(other, 0)
 
     def roll_back(self, seq, length):
         """With `draft_states` the host does so for rejected drafts. If it closes `seq` (`None`), it may tell nobody."""
@@ -526,8 +644,12 @@ class World:
             self.branch(self.pick(rng)[0])
 
     def branch(self, seq):
-        if len(self.live) < 10:
+        if len(self.live) < 10 and not self.is_refused(seq, seq.fork):
             child = seq.fork()
+            self.allow_new_ids(seq, max(1, len(seq) - seq.num_pending))
+            for entry, at in self.places_of(seq):  # An abort would take both back to the start of the step.
+                column = entry.step.positions[entry.step.query_start[at]] // self.size
+                entry.num_shown[seq] = min(column, entry.num_shown.get(seq, 0))
             self.live[child] = self.live[seq].copy()
             for entry in self.steps:
                 if seq in entry.lengths_before_sampling:
@@ -554,10 +676,12 @@ class World:
         seq.close()
 
     def abandon(self, rng):
-        if self.live and not self.steps:
+        if self.live and not self.steps and not self.incoming:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", ResourceWarning)
                 del self.live[self.pick(rng)[0]]
+                if self.appended:
+                    self.appended.shown = {seq: ids for seq, ids in self.appended.shown.items() if seq in self.live}
                 self.indices = {seq: index for seq, index in self.indices.items() if seq in self.live}
                 self.last_drafts = {seq: drafts for seq, drafts in self.last_drafts.items() if seq in self.live}
                 self.victims &= self.live.keys()
@@ -608,9 +732,11 @@ class World:
         """Either loop finishes every sequence; then nothing is held, and every block can be had."""
         while self.steps:
             self.commit(rng)
+        while self.incoming:
+            self.deliver(rng)
         preempt = rng.randint(0, 1) == 1
         for seq, truth in self.live.items():
-            if preempt or seq._state.is_victim:
+            if preempt or seq._state.is_victim or seq._state.has_unknown_drafts:
                 seq.resolve([truth.tokens[at] for at in truth.unknown])
                 truth.unknown.clear()
         for _ in range(100 + 4 * sum(len(seq) for seq in self.live)):

@@ -68,10 +68,10 @@ class Groups:
             position = min(position, kind.first_query_from((kind.first_position(query) // size + 1) * size))
         return position
 
-    def peak_blocks(self, length: int, unsplittable: list[Range]) -> int:
+    def peak_blocks(self, length: int, unsplittable: list[Range], lookahead: int = 0) -> int:
         """Count the most blocks that a sequence holds at once, if it runs one token or unsplittable range at a time."""
         if not self.local:
-            return self.count_blocks(length)
+            return self.count_blocks(length + lookahead)
         # Within a column, the first query holds most. From column to column the need rises, but for a kind's peaks.
         size = self.block_size
         last = (length - 1) // size * size
@@ -81,4 +81,4 @@ class Groups:
                 columns = np.arange(queries.start, queries.stop, max(queries.step, size)) // size
                 held = [columns + 1 - each.first_position(columns * size) // size for each in self.kinds]
                 peak = max(peak, int(np.sum(held, axis=0).max()))
-        return peak
+        return min(peak + self.count_blocks(lookahead), self.count_blocks(length + lookahead))

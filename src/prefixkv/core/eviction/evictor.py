@@ -38,12 +38,14 @@ class Evictor:
         queue: WaitQueue,
         points: ResumePoints | None,
         in_use: Callable[[], list[Node]],
+        unlock_duplicates: Callable[[], bool],
         counters: Counters,
     ) -> None:
         self._tree = tree
         self._queue = queue
         self._points = points
         self._in_use = in_use  # Lists the last nodes of the running sequences.
+        self._unlock_duplicates = unlock_duplicates
         self._counters = counters
         self.leases = leases
         self.history = History(tree.groups.block_size)
@@ -166,6 +168,8 @@ class Evictor:
 
     def _unlock(self, num_lacking: int, suspended: list[Lease]) -> int:
         """Every node is locked. Make a waiter or else a lease unlock, or take what those on running paths wanted."""
+        if self._unlock_duplicates():  # With `stable_ids`, a sequence can lock blocks that it does not hold.
+            return 0
         if self._queue.locked_for:
             node = self._queue.give_way()
             return 0 if node is None else self._trim(node, num_lacking)

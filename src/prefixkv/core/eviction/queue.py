@@ -50,7 +50,7 @@ class WaitQueue:
     def update(self, list_indices: Mapping[Any, int], is_waiting: NDArray[np.bool_] | None) -> None:
         """Take in the list of the plan that is about to evict, with a mask of those that hold nothing, if any may.
 
-        Each sequence is a `Content` with a `max_hit_length`. Python code runs only for those who came or went.
+        Each sequence is a `Content` with `max_hit_length` and `is_admitted`. Python code runs only for newcomers.
         """
         self.num_spared = NEVER
         if is_waiting is None or not (count := int(np.count_nonzero(is_waiting))):
@@ -61,7 +61,8 @@ class WaitQueue:
             self._list_indices, self._num_waiting = list_indices, count
             self._first_waiters.clear()
             for waiter in filterfalse(self.waiters.__contains__, compress(list_indices, is_waiting.tolist())):
-                self._add(waiter, waiter.max_hit_length)
+                if not waiter.is_admitted:  # As one that waits for a transfer is, though it may have no position yet.
+                    self._add(waiter, waiter.max_hit_length)
             for waiter in list(filterfalse(list_indices.__contains__, self._locks)):
                 self._unlock(waiter)
             self._order = sorted(self._locks, key=list_indices.__getitem__)

@@ -83,7 +83,7 @@ class Load(BlockHolder):
 
 
 class TierFetcher:
-    """A plan's `Fetcher`."""
+    """A step's `Fetcher`."""
 
     def __init__(self, parts: Parts, ledger: Ledger, saver: Saver) -> None:
         self._parts, self._ledger, self._saver = parts, ledger, saver
@@ -101,7 +101,8 @@ class TierFetcher:
         return saves + [blocks for load in self._loads for blocks in (load.table.blocks(), load.checkpoint)]
 
     def find_load(self, state: SequenceState, column: int) -> BlockHolder | None:
-        return self._claims.find_claimant(state, column, self._block_size) if self._claims else None
+        may_hit = self._claims and (column + 1) * self._block_size <= state.max_hit_length
+        return self._claims.find_claimant(state, column, self._block_size) if may_hit else None
 
     def fetch(self, state: SequenceState, match: PrefixMatch, available: int, allocate: Callable[[int], Ints]) -> bool:
         fetch, awaited = self._fetches.get(state), self._ledger.num_awaited
@@ -120,10 +121,12 @@ class TierFetcher:
         else:
             waits = self._load(state, fetch, match, available, allocate)
             fetch.stage = "loading" if waits else "done"
-        if match.num_tokens and not waits:
+        return waits
+
+    def note_hit(self, match: PrefixMatch) -> None:
+        if match.num_tokens:
             checkpoint = match.point.checkpoint if match.point else None
             self._saver.touch(match.table.ids + checkpoint if checkpoint else match.table.ids, is_hit=True)
-        return waits
 
     def _published(self, state: SequenceState) -> BlockTable:
         """Return the tree's blocks for all the columns that `state` may hit, with holes where it has none."""

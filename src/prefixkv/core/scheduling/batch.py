@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 from operator import attrgetter
 
@@ -31,6 +32,10 @@ class Batch:
     @cached_property
     def list_indices_by_table(self) -> dict[BlockTable, int]:
         return {state.table: at for at, state in enumerate(self.states)}
+
+    def find(self, states: Iterable[SequenceState]) -> list[int]:
+        """Return the list indices of those of `states` that are in it."""
+        return [self.list_indices[state] for state in states if state in self.list_indices]
 
     def plan_to(self, ends: Positions) -> None:
         self._rows.num_planned.obj[self.row_numbers] = ends

@@ -1,4 +1,4 @@
-"""What one plan does for recurrent state, so that requests with a common prefix compute it once.
+"""What one step does for recurrent state, so that requests with a common prefix compute it once.
 
 A request cannot resume in the middle of another's step. So the first of them is told where the others branch off, ends
 a step there, and the others wait for that checkpoint.
@@ -7,7 +7,6 @@ a step there, and the others wait for that checkpoint.
 from __future__ import annotations
 
 from prefixkv.core.cache.node import Reason
-from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.open_steps import Claims
 from prefixkv.core.scheduling.placement import Placement
@@ -18,14 +17,14 @@ _LOOK_AHEAD = 32  # How many of the next sequences in the list are compared with
 
 
 class Checkpointing:
-    def __init__(self, states: WorkingStates, batch: Batch, claims: Claims) -> None:
-        self.states, self._batch, self._claims = states, batch, claims
+    def __init__(self, states: WorkingStates, claims: Claims) -> None:
+        self.states, self._claims = states, claims
         self.step = StepStates()
         self._too_late: dict[SequenceState, int] = {}  # The column to which each agrees with one that has passed it.
 
-    def want_branches(self, at: int, state: SequenceState, placement: Placement) -> None:
-        """`state`, at this list index, is about to be admitted."""
-        others = [other for other in self._batch.states[at + 1 : at + 1 + _LOOK_AHEAD] if not other.is_admitted]
+    def want_branches(self, state: SequenceState, placement: Placement, listed: list[SequenceState], at: int) -> None:
+        """`state`, at this index of the plan's list, is about to be admitted."""
+        others = [other for other in listed[at + 1 : at + 1 + _LOOK_AHEAD] if not other.is_admitted]
         for column in (self._too_late.get(state, 0), *(_count_shared_columns(state, other) for other in others)):
             if column > placement.last_saved:
                 placement.want(column, Reason.BRANCH)

@@ -48,6 +48,8 @@ def _build(batch: Batch, num_groups: int, width: int) -> NDArray[np.int32]:
     with dense.data as flat:
         for at, state in zip(range(0, len(dense), stride), batch.states):
             ids = state.table.ids
+            if len(ids) > stride:  # It has kept blocks for later.
+                ids = ids[:stride]
             flat[at : at + len(ids)] = ids
     if num_groups > 1:
         dense = dense.reshape(-1, num_groups).T.flatten()
@@ -63,7 +65,7 @@ class DenseTables:
         self._buffers: dict[Batch, list[_Buffer]] = {}
 
     def snapshot(self, batch: Batch, max_length: int) -> NDArray[np.int32]:
-        """Return the tables of `batch` as `[groups, sequences, width]`. Its longest has `max_length` tokens."""
+        """Return the tables of `batch` as `[groups, sequences, width]`. They cover `max_length` positions."""
         groups = self._groups
         width = groups.count_columns(max_length)
         if self._changes:

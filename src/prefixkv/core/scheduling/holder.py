@@ -34,10 +34,20 @@ class Holders:
     points: ResumePoints | None  # `None` if a hit can end at any block.
     counters: Counters
     use_cache: bool
+    stable_ids: bool
     defer_release: Callable[[Any, Ints], bool]  # `OpenSteps.defer`.
     all: dict[BlockHolder, None] = field(default_factory=dict)
     rows: Rows = field(default_factory=Rows)
     table_changes: list[Change] = field(default_factory=list)
+    duplicates: dict[BlockHolder, int] = field(default_factory=dict)
+    """With `stable_ids`, those who kept their own copy of a published block, and the first column of one."""
+
+    def unlock_duplicates(self) -> bool:
+        """Make evictable what one holder locks without holding it, and say whether there was such a holder."""
+        if has_one := bool(self.duplicates):
+            holder, column = self.duplicates.popitem()
+            holder.unlock_from(column)
+        return has_one
 
     def last_nodes(self) -> list[Node]:
         return [holder.last_node for holder in self.all if holder.last_node is not None]
@@ -101,6 +111,14 @@ class BlockHolder(Content):
             self.holders.tree.unlock(self.last_node, self)
         self.last_node, self.publishes = None, False
 
+    def unlock_from(self, column: int) -> None:
+        """End its lock at `column`. It publishes the rest again later, as far as that has been evicted."""
+        if (node := self.last_node) is not None and node.end_column > column:
+            self._move_lock(node, node, column)
+
+    def _note_changed(self, column: int) -> None:
+        """Blocks from `column` on have left its table, or been replaced."""
+
     def _publish(self, node: Node, end_column: int) -> None:
         """Publish the columns from the end of `node`, its last, to `end_column`."""
         if node.children and (node := self._merge_duplicates(node, end_column)).end_column == end_column:
@@ -119,7 +137,7 @@ class BlockHolder(Content):
         return self.publishes
 
     def _merge_duplicates(self, old_last: Node, end_column: int) -> Node:
-        """Where others have published its next columns first, switch to their blocks, and fill their holes."""
+        """Where others have published its next columns first, use their blocks if it may, and fill their holes."""
         tree, groups, first = self.holders.tree, self.table.groups, old_last.end_column
         node, end, published = tree.walk(old_last, self, end_column)
         if end == first:
@@ -128,10 +146,15 @@ class BlockHolder(Content):
         if own.ids != published.ids:
             mine, theirs = own.matrix(), published.matrix()
             is_duplicate = (mine != theirs) & (mine != HOLE) & (theirs != HOLE)
-            tree.allocator.hold(as_ints(theirs[is_duplicate]))
-            self.table.replace(first, BlockTable(groups, as_ints(np.where(is_duplicate, theirs, mine))))
-            self._release_after_open_steps(as_ints(mine[is_duplicate]))
-            self.holders.counters.merged_blocks += int(np.count_nonzero(is_duplicate))
+            if not self.holders.stable_ids:
+                tree.allocator.hold(as_ints(theirs[is_duplicate]))
+                self.table.replace(first, BlockTable(groups, as_ints(np.where(is_duplicate, theirs, mine))))
+                self._note_changed(first)
+                self._release_after_open_steps(as_ints(mine[is_duplicate]))
+                self.holders.counters.merged_blocks += int(np.count_nonzero(is_duplicate))
+            elif is_duplicate.any():
+                column = first + int(is_duplicate.any(axis=1).argmax())
+                self.holders.duplicates[self] = min(column, self.holders.duplicates.get(self, column))
             if groups.local:
                 self._fill_holes(last, first, BlockTable(groups, as_ints(np.where(theirs == HOLE, mine, HOLE))))
         tree.compact(last, first - 1)
@@ -159,13 +182,19 @@ class BlockHolder(Content):
         self.holders.tree.unlock(old_last, self)
         return self.last_node
 
-    def _truncate_table(self, length: int) -> Ints:
-        """Keep the columns of the first `length` tokens. The caller releases the blocks that this returns."""
-        groups, node = self.table.groups, self.last_node
-        beyond = self.table.columns(num_kept := groups.count_columns(length), self.table.num_columns)
-        self.table.truncate(num_kept)
-        if node is not None and node.end_column > length // groups.block_size:
-            self._move_lock(node, node, length // groups.block_size)
+    def _truncate_table(self, length: int, num_wanted: int = 0) -> Ints:
+        """Keep the columns of the first `length` tokens, and `num_wanted` in all if the rest are its own to write.
+
+        The caller releases the blocks that this returns.
+        """
+        table, may_write = self.table, self.holders.tree.allocator.may_write
+        num_kept = table.groups.count_columns(length)
+        if num_wanted > num_kept and all(b != HOLE and may_write(b) for b in table.columns(num_kept, num_wanted).ids):
+            num_kept = num_wanted
+        beyond = table.columns(num_kept, table.num_columns)
+        table.truncate(num_kept)
+        self._note_changed(num_kept)
+        self.unlock_from(min(length, self.num_tokens) // table.groups.block_size)
         return beyond.blocks()
 
     def _release_after_open_steps(self, blocks: Ints) -> None:
@@ -185,6 +214,8 @@ class BlockHolder(Content):
         tree, node = self.holders.tree, self.last_node
         tree.allocator.release(self.table.blocks())
         self.table.truncate(0)
+        if self.holders.duplicates:
+            self.holders.duplicates.pop(self, None)
         if node is not None:
             tree.unlock(node, self)
         self.last_node, self.released_position = None, 0

@@ -16,7 +16,10 @@ from numpy.typing import NDArray
 from prefixkv._checks import check_int, describe, is_ordered
 from prefixkv.core.cache.kinds import Kinds, Windows, as_windows, kind_of
 from prefixkv.core.scheduling.sharing import SharedPrefixes, find_shared_prefixes
+from prefixkv.core.values.arrays import Indices
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
+
+_FEW_ENTRIES = 256  # Tables up to this size are pickled as they are.
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +77,9 @@ class Layout:
     """`[S]`: each sequence's index, or `None` without `max_running`."""
     states: StateWork = no_state_work(0)  # noqa: RUF009
     """The work on recurrent states to run before the forward."""
+    lookahead: int = 0
+    """How many slots each sequence has in the tables after its tokens."""
+    _sent_and_released: NDArray[np.int64] | None = None  # `[2, S]`: each sequence's `Rows.worker_fields`.
 
     @property
     def num_groups(self) -> int:
@@ -83,12 +89,10 @@ class Layout:
     def block_tables(self, group: int = 0) -> NDArray[np.int32]:
         """`[S, width]`: column j is positions `[j * block_size, (j + 1) * block_size)`.
 
-        Padding, and blocks that no query of the step reads, hold 0 and mean nothing.
+        Entries that the step neither reads nor writes mean nothing. They hold 0 unless the sequence has that block.
         """
         if type(group) is not int or not 0 <= group < len(self._tables):
-            if not len(self._tables):
-                raise InvalidValueError("the manager has no layer groups, so a step has no block tables or slots")
-            group = check_int("group", group, 0, len(self._tables) - 1)
+            group = check_group(group, len(self._tables))
         table: NDArray[np.int32] = self._tables[group]
         return table
 
@@ -111,6 +115,29 @@ class Layout:
         slots *= size
         slots += positions
         return slots
+
+    def lookahead_slots(self, group: int = 0) -> NDArray[np.int64]:
+        """`[S, lookahead]`: the slots of the positions that follow each sequence's tokens, for a drafter's KV."""
+        columns, offsets = np.divmod(self.seq_lens[:, None] + np.arange(self.lookahead), self.block_size)
+        blocks = np.take_along_axis(self.block_tables(group), columns, 1).astype(np.int64)
+        slots: NDArray[np.int64] = blocks * self.block_size + offsets
+        return slots
+
+    def table_changes(self, group: int = 0) -> NDArray[np.int64]:
+        """`[n, 3]`: what to write into a worker's own table, as (index, column, block), with no entry twice.
+
+        After those of all earlier steps, aborted ones or not, they make every entry right that the step uses.
+        Raises `StateError` without `max_running`.
+        """
+        tables, size = self.block_tables(group), self.block_size
+        if self.seq_indices is None or self._sent_and_released is None:
+            raise StateError("table_changes names each sequence by its index: pass max_running to the manager")
+        sent, released = self._sent_and_released
+        firsts = np.maximum(-(-sent // size), self.groups[group].first_position(released) // size)
+        counts = np.maximum(0, -(-(self.seq_lens + self.lookahead) // size) - firsts)
+        rows = np.arange(len(counts)).repeat(counts)
+        columns = np.arange(len(rows)) + (firsts + counts - counts.cumsum())[rows]
+        return np.stack([self.seq_indices[rows], columns, tables[rows, columns]], axis=1, dtype=np.int64)
 
     def csr(self, group: int = 0) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.int32]]:
         """The tables as FlashInfer takes them: `indptr[S + 1]`, `indices` and `last_page_len[S]`."""
@@ -151,6 +178,8 @@ class Layout:
         query_start = np.concatenate([[0], counts.cumsum()]).astype(np.int32)
         rows = np.arange(query_start[-1]) + (self.query_start[part] - query_start[:-1]).repeat(counts)
         layout = copy(self)
+        if self._sent_and_released is not None:
+            layout._sent_and_released = self._sent_and_released[:, part]
         layout.token_ids, layout.positions = self.token_ids[rows], self.positions[rows]
         layout.query_start, layout.seq_lens = query_start, self.seq_lens[part]
         layout.logit_rows = np.isin(rows, self.logit_rows).nonzero()[0].astype(np.int64)
@@ -158,6 +187,17 @@ class Layout:
         layout.seq_indices = None if self.seq_indices is None else self.seq_indices[part]
         layout.states = self.states if is_first else no_state_work(self.states.saves.shape[1] - 1)
         return layout
+
+    def _arguments(self) -> list[Any]:
+        return [getattr(self, each.name) for each in fields(self)]
+
+    def __copy__(self) -> Layout:
+        return type(self)(*self._arguments())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """One long sequence makes the tables mostly padding, so only their stretches of blocks are sent."""
+        tables = self._tables if self._tables.size <= _FEW_ENTRIES else _Unpadded(self._tables)
+        return type(self), tuple([tables if each is self._tables else each for each in self._arguments()])
 
     def __repr__(self) -> str:
         return f"<Layout: {len(self.seq_lens)} sequences, {len(self.token_ids)} tokens>"
@@ -169,8 +209,33 @@ class _LayoutWithoutWindows(Layout):
     __slots__ = ()
     windows = property(lambda self: as_windows(self.groups), lambda self, windows: None)
 
+    def _arguments(self) -> list[Any]:
+        return [() if each.name == "windows" else getattr(self, each.name) for each in fields(self)]
+
+
+class _Unpadded:
+    """Pickles as the stretches of an array that are not 0, and unpickles as the array."""
+
+    def __init__(self, tables: NDArray[np.int32]) -> None:
+        self._tables = tables
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(() if each.name == "windows" else getattr(self, each.name) for each in fields(self))
+        flat = self._tables.ravel()
+        places = (flat != 0).nonzero()[0]
+        firsts = (np.diff(places, prepend=-2) > 1).nonzero()[0]
+        return _pad, (self._tables.shape, flat[places], places[firsts], np.diff(firsts, append=len(places)))
+
+
+def _pad(shape: tuple[int, ...], blocks: NDArray[np.int32], starts: Indices, lengths: Indices) -> NDArray[np.int32]:
+    tables = np.zeros(shape, blocks.dtype)
+    tables.ravel()[np.arange(len(blocks)) + (starts + lengths - lengths.cumsum()).repeat(lengths)] = blocks
+    return tables
+
+
+def check_group(group: int, num_groups: int) -> int:
+    if not num_groups:
+        raise InvalidValueError("the manager has no layer groups, so there are no block tables or slots")
+    return check_int("group", group, 0, num_groups - 1)
 
 
 def layout_class(kinds: Kinds) -> tuple[type[Layout], Windows]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from typing import Protocol
 
 from prefixkv.core.scheduling.batch import Batch, RecentBatches
 from prefixkv.core.scheduling.holder import Holders
@@ -11,6 +12,20 @@ from prefixkv.core.scheduling.open_steps import OpenStep, OpenSteps
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.scheduling.working_states import WorkingStates
 from prefixkv.core.values.arrays import Ints
+from prefixkv.core.values.content import outside_atomic
+
+
+class OpenBuilder(Protocol):
+    """A `Builder`, as the calls that are made while it is open see it."""
+
+    starts: dict[SequenceState, int]
+    is_abandoned: bool
+
+    def remove(self, state: SequenceState) -> None: ...
+
+    def abort(self) -> None: ...
+
+    def held(self) -> list[Ints]: ...
 
 
 class Lifecycle:
@@ -20,9 +35,14 @@ class Lifecycle:
         self.holders = holders
         self.open_steps = open_steps
         self.indices = None if max_running is None else Indices(max_running)
+        self.builder: OpenBuilder | None = None
+        self.lookahead = 0  # Of the latest plan or builder. Each row's `writable_end` leaves room for it.
+        self.receivers: dict[SequenceState, None] = {}  # Those whose blocks another engine may be writing.
+        # Those that cannot go on from where they stand. They go back to holding nothing once their open steps end.
+        self.lost: dict[SequenceState, None] = {}
         self.states: WorkingStates | None = None
         if holders.tree.groups.recurrent and holders.points and self.indices:
-            self.states = WorkingStates(holders.points, self.indices, holders.counters)
+            self.states = WorkingStates(holders.points, self.indices, holders.counters, self.lost)
         self.batches = RecentBatches()
         self._allocator = holders.tree.allocator
         # What the host dropped without ending it. The garbage collector fills these, on any thread.
@@ -31,6 +51,14 @@ class Lifecycle:
 
     def batch_of(self, states: list[SequenceState]) -> Batch:
         return self.batches.find(states) or self.batches.remember(Batch(self.holders.rows, states))
+
+    def set_lookahead(self, lookahead: int) -> None:
+        if lookahead > self.lookahead:
+            self.holders.rows.writable_end.obj.fill(-1)
+        self.lookahead = lookahead
+
+    def is_added(self, state: SequenceState) -> bool:
+        return self.builder is not None and state in self.builder.starts
 
     def commit(self, step: OpenStep) -> None:
         """End the oldest open step."""
@@ -46,41 +74,64 @@ class Lifecycle:
         if step.forks:
             for state, (_, end) in step.forks.items():
                 state.advance_to(end)
-        if self.states is not None:
-            if step.states is not None:
-                self.states.commit(step.states)
+        if self.states is not None and step.states is not None:
+            self.states.commit(step.states)
+        if self.lost:
             self.send_back_lost()
         if self.open_steps.deferred:
             self._release_deferred()
 
     def abort(self, step: OpenStep) -> None:
         """Undo `step` and the steps planned after it."""
+        if self.builder is not None and step.status == "open":
+            self.builder.abort()
         while step.status == "open":
             self._undo(self.open_steps.steps.pop())
         self._release_deferred()
         self.send_back_lost()
 
+    def append(self, state: SequenceState, tokens: Ints, draft: bool = False, unknown: bool = False) -> None:
+        if state.scope.lookahead and tokens:
+            self._prepare_append(state)
+        state.append(tokens, draft, unknown)
+
+    def append_sampled(self, step: OpenStep, batch: Batch, tokens: Ints) -> None:
+        if batch.states and batch.states[0].scope.lookahead:
+            for state in batch.states:
+                self._prepare_append(state)
+        step.append_sampled(batch, tokens)
+
+    def received(self, state: SequenceState, count: int) -> None:
+        del self.receivers[state]
+        state.finish_receiving(count)
+        if state.is_closed or not state.num_computed:
+            self.release(state)
+        if state.is_closed:
+            state.retire()
+
     def resolve(self, state: SequenceState, tokens: Ints) -> None:
-        for each in self.open_steps.with_predecessors(state):
+        for each in self.open_steps.with_predecessors(state) if self.open_steps.deferred else (state,):
             each.resolve(tokens)
 
     def truncate(self, state: SequenceState, length: int) -> SequenceState:
         """Return the state in which it goes on: a new one, if it has let go of what the query at `length` needs."""
         self._truncate(state, length)
-        if state.has_released_for(length) or (self.states is not None and state in self.states.lost):
+        if state.has_released_for(length) or state in self.lost:
             state = self.preempt(state)
         self.send_back_lost()
         return state
 
     def send_back_lost(self) -> None:
-        """Have those that lost their recurrent state hold nothing, unless they are in an open step."""
-        while self.states is not None and self.states.lost:
-            idle = [state for state in self.states.lost if not (state.is_closed or self.open_steps.containing(state))]
+        """Have the `lost` hold nothing, unless they are in an open step."""
+        while self.lost:
+            for state in list(self.lost):
+                self._leave_builder(state)
+            idle = [state for state in self.lost if not (state.is_closed or self.open_steps.containing(state))]
             if not idle:
                 break
             for state in idle:
                 state.count_preemption()
-                self._release(state)
+                self.release(state)
 
     def fork(self, parent: SequenceState) -> SequenceState:
         child = self._inherit_appends(parent, parent.fork())
@@ -88,17 +139,22 @@ class Lifecycle:
         if self.states is not None:
             self.states.fork(parent, child)
         for step in self.open_steps.containing(parent):
-            step.forks[child] = step.range_of(parent)
+            step.forks[child], step.origins[child] = step.range_of(parent), step.origins.get(parent, parent)
             if parent in step.admitted:
                 step.admitted[child] = step.admitted[parent]
             if parent in step.copies:
                 step.copies[child] = copy = step.copies[parent]
                 self._allocator.hold(copy.sources.ids)
+        if parent in self.lost:
+            self._lose(child)
+        if child.scope.lookahead and child.num_computed < child.num_planned == len(child.tokens):
+            self._compute_again(child, child.num_planned - 1)  # The step computes that for its parent's next token.
         self.send_back_lost()
         return child
 
     def preempt(self, state: SequenceState, is_victim: bool = False) -> SequenceState:
         """Return a new state that holds nothing. The old one is closed, and stays until its open steps have ended."""
+        self._leave_builder(state)
         if not state.is_admitted:
             return state
         successor = self._inherit_appends(state, state.successor(is_victim))
@@ -109,11 +165,23 @@ class Lifecycle:
 
     def close(self, state: SequenceState) -> None:
         self.holders.counters.open_sequences -= 1
+        self._leave_builder(state)
         self._end(state)
-        if self.states is not None:
+        if self.lost:
             self.send_back_lost()
 
+    def release(self, state: SequenceState) -> None:
+        """Have it hold nothing. It is in no open step."""
+        if self.indices is not None:
+            if self.states is not None:
+                self.states.release(state)
+            self.indices.take_back(state)
+        self.lost.pop(state, None)
+        state.release()
+
     def abort_abandoned(self) -> None:
+        if self.builder is not None and self.builder.is_abandoned:
+            self.builder.abort()
         while self.abandoned_steps:
             self.abort(self.abandoned_steps.popleft())
 
@@ -125,11 +193,42 @@ class Lifecycle:
         """If it was preempted inside a step, that step must not publish the dropped tokens either."""
         for each in self.open_steps.with_predecessors(state):
             if each is state or length < len(each.tokens):
+                steps = self.open_steps.containing(each) if each.scope.lookahead else ()
+                outdated = [pair for step in steps for pair in step.outdated_by_truncation(each, length)]
                 for step in self.open_steps.steps:
                     step.clip(each, length)
+                    step.forget_append(each, length)
                 if self.states is not None:
                     self.states.truncate(each, length)
                 each.truncate(length)
+                for other, position in outdated:
+                    self._compute_again(other, position)
+
+    def _prepare_append(self, state: SequenceState) -> None:
+        """With a key look-ahead, a position that was committed and has no token after it is computed again."""
+        if state.num_computed == len(state.tokens):
+            self._compute_again(state, len(state.tokens) - 1)
+            self.send_back_lost()
+
+    def _compute_again(self, state: SequenceState, position: int) -> None:
+        """Make its tokens from `position` on pending, since that position's KV is for another next token."""
+        self._leave_builder(state)
+        if (position := outside_atomic(state.spans, position)) < state.num_planned:
+            for step in self.open_steps.steps:
+                step.clip(state, position)
+            if not position or self.states is not None or state.has_released_for(position):
+                self._lose(state)
+            state.drop_kv_from(position)
+
+    def _lose(self, state: SequenceState) -> None:
+        if self.states is not None:
+            self.states.lose(state)
+        else:
+            self.lost[state] = None
+
+    def _leave_builder(self, state: SequenceState) -> None:
+        if self.builder is not None and state in self.builder.starts:
+            self.builder.remove(state)
 
     def _undo(self, step: OpenStep) -> None:
         step.status = "aborted"
@@ -138,11 +237,13 @@ class Lifecycle:
         if self.states is not None and step.states is not None:
             self.states.abort(step.states)
         for state, (start, _) in step.ranges():
-            self._allocator.release(state.rewind(start))
+            num_kept = (step.columns_before or {}).get(state, state.table.num_columns) * self.holders.stable_ids
+            self._allocator.release(state.rewind(start, num_kept))
+            state.resend_table()  # A worker may or may not have applied the step's changes.
             if self.states is not None:
                 self.states.lose(state)  # The forward may have written any part of it.
             if state in step.admitted:
-                self._release(state)
+                self.release(state)
         for state, length in list(step.lengths_before_append().items()):
             if not state.is_closed:
                 self._truncate(state, length)
@@ -150,16 +251,9 @@ class Lifecycle:
     def _end(self, state: SequenceState) -> None:
         state.close()
         self.batches.forget_those_with(state)
-        if not self.open_steps.defer(state, None):
-            self._release(state)
+        if not (state.is_receiving or self.open_steps.defer(state, None)):
+            self.release(state)
             state.retire()
-
-    def _release(self, state: SequenceState) -> None:
-        if self.indices is not None:
-            if self.states is not None:
-                self.states.release(state)
-            self.indices.take_back(state)
-        state.release()
 
     def _release_deferred(self) -> None:
         entries, self.open_steps.deferred = self.open_steps.deferred, []
@@ -167,7 +261,7 @@ class Lifecycle:
             if any(step.status == "open" for step in entry.steps):
                 self.open_steps.deferred.append(entry)
             elif entry.blocks is None:
-                self._release(entry.state)
+                self.release(entry.state)
                 entry.state.retire()
             else:
                 self._allocator.release(entry.blocks)

@@ -60,7 +60,8 @@ class OpenStep:
     """The manager's record of one step, in which `batch.states[i]` computes the positions [starts[i], ends[i])."""
 
     __slots__ = (
-        "_appended", "_lengths", "admitted", "batch", "claims", "copies", "ends", "forks", "starts", "states", "status",
+        "_appended", "_lengths", "admitted", "batch", "claims", "columns_before", "copies", "ends", "forks", "origins",
+        "starts", "states", "status",
     )  # fmt: skip
 
     def __init__(self, batch: Batch, starts: Positions, ends: Positions) -> None:
@@ -71,6 +72,8 @@ class OpenStep:
         self.admitted: dict[SequenceState, int] = {}  # Those that held nothing before, with their lengths.
         self.copies: dict[SequenceState, CopyOnWrite] = {}
         self.forks: dict[SequenceState, Range] = {}  # Those made since it was planned, which share its outcome.
+        self.origins: dict[SequenceState, SequenceState] = {}  # For each fork, the one of `batch` that it comes from.
+        self.columns_before: dict[SequenceState, int] | None = None  # With `stable_ids`, of those that it has grown.
         self.claims: Claims | None = None
         self.states: StepStates | None = None
         self._appended: tuple[Batch, Positions] | None = None
@@ -89,8 +92,16 @@ class OpenStep:
         yield from zip(self.batch.states, zip(self.starts.tolist(), self.ends.tolist()))
         yield from self.forks.items()
 
+    def copy_pairs(self) -> list[tuple[int, int]]:
+        """List the source and the destination of each block that it copies."""
+        return [
+            pair
+            for state, (column, sources) in self.copies.items()
+            for pair in zip(sources.ids, state.table.columns(column, column + 1).ids)
+        ]
+
     def clip(self, state: SequenceState, length: int) -> None:
-        """Forget this step's part in the tokens of `state` from `length` on."""
+        """Forget this step's part in the KV of `state` from position `length` on."""
         if state in self:
             start, end = (min(position, length) for position in self.range_of(state))
             if state in self.forks:
@@ -98,8 +109,24 @@ class OpenStep:
             else:
                 list_index = self.batch.list_indices[state]
                 self.starts[list_index], self.ends[list_index] = start, end
+
+    def forget_append(self, state: SequenceState, length: int) -> None:
+        """`state` has been truncated, perhaps by the token that this step gave it."""
         if self.lengths_before_append().get(state, -1) >= length:
             del self._lengths[state]
+
+    def outdated_by_truncation(self, state: SequenceState, length: int) -> Iterator[tuple[SequenceState, int]]:
+        """With a key look-ahead, yield who must compute again if `state` is cut to `length`, and from where.
+
+        Only the token that replaces a rejected draft is known to the device while the step runs.
+        """
+        start, end = self.range_of(state)
+        is_rejection = state not in self.forks and length < end and state.is_draft(length)
+        if start < length <= end and not is_rejection:
+            yield state, length - 1
+        for fork, (first, last) in self.forks.items():
+            if self.origins[fork] is state and length <= last and first < last:
+                yield fork, max(first, length - 1)
 
     def append_sampled(self, batch: Batch, tokens: Ints) -> None:
         self._appended = batch, batch.append(tokens)
@@ -131,6 +158,11 @@ class OpenSteps:
 
     def containing(self, holder: BlockHolder) -> list[OpenStep]:
         return [step for step in self.steps if holder in step]
+
+    def may_edit(self, state: SequenceState) -> bool:
+        """Whether one of them can still add or drop tokens of `state`, which holds nothing."""
+        is_appended_to = any(state in step.lengths_before_append() for step in self.steps)
+        return is_appended_to or len(self.with_predecessors(state)) > 1
 
     def defer(self, state: SequenceState, blocks: Ints | None) -> bool:
         """Put a release off until the steps that `state` is in have ended. Return whether there are any."""

@@ -14,6 +14,7 @@ from itertools import islice, takewhile
 
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Node, Reason, ResumePoint
+from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.eviction import margin
 from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.scheduling.holder import BlockHolder
@@ -79,6 +80,11 @@ class Placement:
         num_columns = self._groups.count_columns(length)
         self.wanted = {column: reason for column, reason in self.wanted.items() if column <= num_columns}
         self._prompt_column = min(self._prompt_column, num_columns)
+
+    def keep_possible(self, table: BlockTable) -> None:
+        """Give up the wanted points for which `table` lacks blocks, as it does where a transfer skipped them."""
+        size = self._groups.block_size
+        self.wanted = {column: reason for column, reason in self.wanted.items() if table.has_blocks_for(column * size)}
 
     def next_column(self, position: int, num_spare_blocks: int) -> int | None:
         """Find the first column after `position` at which to end a step, for a checkpoint."""

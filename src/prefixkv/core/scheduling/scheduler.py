@@ -1,4 +1,4 @@
-"""Runs a `Plan` over a batch, and packs its outcome into an open step and a `Layout`."""
+"""Runs a `Plan` or starts a `Builder`, and packs the outcome into an open step and a `Layout`."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.eviction.evictor import Evictor
 from prefixkv.core.scheduling.batch import Batch
+from prefixkv.core.scheduling.builder import Builder
 from prefixkv.core.scheduling.dense_tables import DenseTables
+from prefixkv.core.scheduling.grants import Fetcher, Grants
 from prefixkv.core.scheduling.layout import Layout, layout_class, no_state_work
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.open_steps import OpenStep
-from prefixkv.core.scheduling.planner import Fetcher, Plan
+from prefixkv.core.scheduling.planner import Plan
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.arrays import Positions, as_numpy, find_and_empty_irregular
 from prefixkv.errors import CapacityError
@@ -45,17 +47,24 @@ class Scheduler:
         self._tables = DenseTables(groups, holders.table_changes)
         self._layout_class, self._windows = layout_class(groups.kinds)
 
-    def check_capacity(self, length: int, unsplittable: list[Range], state: SequenceState | None = None) -> None:
+    def check_capacity(
+        self, length: int, unsplittable: list[Range], lookahead: int = 0, state: SequenceState | None = None
+    ) -> None:
         """Raise if a sequence could not run even in an empty pool."""
-        if length > self._safe_length and (peak := self._groups.peak_blocks(length, unsplittable)) > self._num_blocks:
+        if length + lookahead <= self._safe_length:
+            return
+        if (peak := self._groups.peak_blocks(length, unsplittable, lookahead)) > self._num_blocks:
+            slots = f" and {lookahead} look-ahead slots" if lookahead else ""
             raise CapacityError(
-                f"a sequence of {length} tokens needs {peak} blocks at once, and the pool has {self._num_blocks}: "
-                "shorten or close it, or use a larger pool",
+                f"a sequence of {length} tokens{slots} needs {peak} blocks at once, and the pool has "
+                f"{self._num_blocks}: shorten or close it, or use a larger pool",
                 state,
             )
 
-    def plan(self, batch: Batch, budget: int, caps: list[int] | None, preempts: bool) -> Outcome:
+    def plan(self, batch: Batch, budget: int, caps: list[int] | None, preempts: bool, lookahead: int) -> Outcome:
         """Open the next step. It takes a `Plan` only if some sequence does not just decode into a block it has."""
+        if lookahead != self._lifecycle.lookahead:
+            self._lifecycle.set_lookahead(lookahead)
         rows, row_numbers = self._rows, batch.row_numbers
         starts, ends = rows.num_planned.obj[row_numbers], rows.length.obj[row_numbers]
         undecided, stop = find_and_empty_irregular(starts, ends, rows.writable_end, row_numbers), len(starts)
@@ -69,48 +78,64 @@ class Scheduler:
             return step, self._decode_layout(step), None, None, None
 
         lengths = rows.length.obj[row_numbers]
-        if undecided and lengths.item(lengths.argmax()) > self._safe_length:
+        if undecided and lengths.item(lengths.argmax()) + lookahead > self._safe_length:
             for state in map(batch.states.__getitem__, undecided):
                 if state.num_planned < len(state.tokens):
-                    self.check_capacity(len(state.tokens), state.unsplittable_ranges(), state)
+                    self.check_capacity(len(state.tokens), state.unsplittable_ranges(), lookahead, state)
         self._evictor.leases.expire()  # The host's clock can raise, so it is read before anything changes.
         plan = Plan(self._lifecycle, self._evictor, self.fetcher, batch, budget, preempts)
         plan.walk(starts, ends, undecided, caps, stop)
-        copies = plan.allocate_blocks()
+        plan.allocate_blocks()
         if preempts and plan.starved and not (plan.num_running or plan.waiting or plan.preempted):
             first = batch.states[plan.starved[0]]
             if not first.request.may_force_entry(len(first.tokens)) and not self._lifecycle.open_steps.steps:
                 first.request.num_forced_entries -= 1  # Holding it back lets nobody else run, so allow it once more.
-                return self.plan(batch, budget, caps, preempts)
-        outcome = self._pack(batch, plan, lengths, copies)
+                return self.plan(batch, budget, caps, preempts, lookahead)
+        if plan.num_running == len(starts):
+            step, layout, ready = self._pack(plan, batch, starts, ends, lengths, plan.prefills)
+            return step, layout, None, ready, None
+        runs = ends > starts
+        running = runs.tolist()
+        batch = self._lifecycle.batch_of(list(compress(batch.states, running)))
+        prefills = (runs.cumsum()[plan.prefills] - 1).tolist() if plan.prefills else []
+        step, layout, ready = self._pack(plan, batch, starts[runs], ends[runs], lengths[runs], prefills)
+        return step, layout, running, ready, plan
+
+    def begin(self, lookahead: int) -> Builder:
+        self._evictor.leases.expire()
+        self._lifecycle.set_lookahead(lookahead)
+        self._lifecycle.builder = builder = Builder(self._lifecycle, self._evictor, self.fetcher)
+        return builder
+
+    def finish(self, builder: Builder) -> Outcome:
+        builder.close()
+        batch, rows = self._lifecycle.batch_of(list(builder.starts)), self._rows
+        starts = np.fromiter(builder.starts.values(), np.int64, len(batch.states))
+        ends, lengths = rows.num_planned.obj[batch.row_numbers], rows.length.obj[batch.row_numbers]
+        prefills = (starts + 1 < lengths).nonzero()[0].tolist()
+        step, layout, ready = self._pack(builder, batch, starts, ends, lengths, prefills)
+        return step, layout, None, ready, None
+
+    def _pack(
+        self, grants: Grants, batch: Batch, starts: Positions, ends: Positions, lengths: Positions, prefills: list[int]
+    ) -> tuple[OpenStep, Layout, Mask]:
+        """Open the step in which all of `batch` run. Returns who of them is ready, too."""
+        if batch.states:
+            step = self._open(batch, starts, ends)
+            state_work = grants.hand_over(step)
+        else:
+            step, state_work = OpenStep(batch, starts, ends), None  # It holds no other up, so it is not listed as open.
+        layout, ready = self._mixed_layout(step, prefills, lengths) if prefills else (self._decode_layout(step), None)
+        if state_work is not None:
+            layout.states = state_work
+        if step.copies:
+            layout.copies = np.array(step.copy_pairs(), np.int64)
+            self._lifecycle.holders.counters.copied_blocks += len(layout.copies)
         if self._states is not None:
             self._lifecycle.send_back_lost()
             if not self._groups.count:
                 self._evictor.drop_blockless_ends()
-        return outcome
-
-    def _pack(self, batch: Batch, plan: Plan, lengths: Positions, copies: list[tuple[int, int]]) -> Outcome:
-        starts, ends, prefills = plan.starts, plan.ends, plan.prefills
-        running: Mask = None
-        if plan.num_running < len(starts):
-            runs = ends > starts
-            running = runs.tolist()
-            batch = self._lifecycle.batch_of(list(compress(batch.states, running or ())))
-            prefills = (runs.cumsum()[prefills] - 1).tolist() if prefills else []
-            starts, ends, lengths = starts[runs], ends[runs], lengths[runs]
-        if not batch.states:
-            step = OpenStep(batch, starts, ends)  # It holds no other step up, so it is not listed as open.
-            return step, self._decode_layout(step), running, None, plan
-        step = self._open(batch, starts, ends)
-        step.admitted, step.copies, step.claims = plan.admitted, plan.copies, plan.claims
-        state_work = plan.assign_indices(step) if self._has_indices else None
-        layout, ready = self._mixed_layout(step, prefills, lengths) if prefills else (self._decode_layout(step), None)
-        if state_work is not None:
-            layout.states = state_work
-        if copies:
-            layout.copies = np.array(copies, np.int64)
-            self._lifecycle.holders.counters.copied_blocks += len(copies)
-        return step, layout, running, ready, None if running is None else plan
+        return step, layout, ready
 
     def _open(self, batch: Batch, starts: Positions, ends: Positions) -> OpenStep:
         batch.plan_to(ends)
@@ -147,16 +172,19 @@ class Scheduler:
     def _layout(
         self, step: OpenStep, tokens: Positions, positions: Positions, bounds: NDArray[np.int32], logit_rows: Positions
     ) -> Layout:
-        ends, groups = step.ends, self._groups
+        ends, groups, lookahead = step.ends, self._groups, self._lifecycle.lookahead
         if len(ends):
-            tables = self._tables.snapshot(step.batch, ends.item(ends.argmax()))
+            tables = self._tables.snapshot(step.batch, ends.item(ends.argmax()) + lookahead)
         else:
             tables = np.empty((groups.count, 0, 0), np.int32)
         size, seq_lens, copies = groups.block_size, ends.astype(np.int32), np.empty((0, 2), np.int64)
         layout = self._layout_class(
             size, self._windows, tokens, positions, bounds, seq_lens, logit_rows, copies, tables, groups.kinds
         )
+        layout.lookahead = lookahead
         if self._has_indices:
-            layout.seq_indices = self._rows.index.obj[step.batch.row_numbers].astype(np.int32)
-            layout.states = self._no_state_work
+            rows, row_numbers = self._rows, step.batch.row_numbers
+            layout.seq_indices = rows.index.obj[row_numbers].astype(np.int32)
+            layout.states, layout._sent_and_released = self._no_state_work, rows.worker_fields.take(row_numbers, 1)
+            rows.num_sent.obj[row_numbers] = ends + lookahead
         return layout

@@ -13,20 +13,20 @@ from dataclasses import replace
 
 from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.kinds import NEVER
-from prefixkv.core.cache.matching import PrefixMatch
+from prefixkv.core.cache.matching import PrefixMatch, last_resumable_column
 from prefixkv.core.cache.node import Node, Reason
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.scheduling.holder import BlockHolder, Holders
 from prefixkv.core.scheduling.placement import Placement
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.values.arrays import Ints
-from prefixkv.core.values.content import Content, spans_within
+from prefixkv.core.values.content import Content, outside_atomic, spans_within
 
 
 class SequenceState(BlockHolder):
     __slots__ = (
-        "__weakref__", "drafts", "hit_length", "is_closed", "is_victim", "placement", "row", "rows",
-        "unknown_positions",
+        "__weakref__", "drafts", "has_unknown_drafts", "hit_length", "is_closed", "is_victim", "num_to_receive",
+        "placement", "row", "rows", "unknown_positions",
     )  # fmt: skip
 
     def __init__(self, holders: Holders, content: Content, request: RequestInfo, publishes: bool) -> None:
@@ -36,11 +36,13 @@ class SequenceState(BlockHolder):
         self.hit_length = 0  # The tokens that it reused when it was admitted.
         self.drafts: list[Range] = []  # Each range starts at the token before its first draft.
         self.unknown_positions: list[int] = []
+        self.has_unknown_drafts = False  # From when it is given any until all of its tokens are known.
+        self.num_to_receive = 0  # The tokens, from the start, whose KV another engine is to send.
         self.placement: Placement | None = None  # While it is admitted, if it leaves resume points.
         self.rows = rows = holders.rows
         self.row = row = rows.add()
         rows.length[row], rows.last_token[row] = len(self.tokens), self.tokens[-1]
-        rows.num_planned[row] = rows.num_computed[row] = 0
+        rows.num_planned[row] = rows.num_computed[row] = rows.num_sent[row] = 0
         rows.writable_end[row], rows.next_update_position[row] = -1, NEVER
 
     @property
@@ -64,13 +66,48 @@ class SequenceState(BlockHolder):
 
     @property
     def num_blocks(self) -> int:
+        if self.num_to_receive:
+            return len(self.table.blocks())
         return len(self.table.ids) - self.table.groups.count_passed(self.released_position)
+
+    @property
+    def num_settled(self) -> int:
+        """The computed positions that stay so. With a key look-ahead the last does only if a final token follows."""
+        num_computed = self.num_computed
+        if self.scope.lookahead and (num_computed == len(self.tokens) or self.is_draft(num_computed)):
+            return num_computed - 1
+        return num_computed
+
+    @property
+    def is_receiving(self) -> bool:
+        return self.num_to_receive > 0 and self.is_admitted
+
+    @property
+    def awaits_ids(self) -> bool:
+        """A victim's unknown tokens would now be in the middle of a step, where the host expects none."""
+        return self.is_victim and not self.is_admitted and bool(self.unknown_positions)
 
     @property
     def max_hit_length(self) -> int:
         """The longest hit that skips no token whose logits are needed: the last known one, or those before drafts."""
         limit = min(self.num_known - 1, self.request.max_cached)
         return min(limit, self.drafts[0][0]) if self.drafts else limit
+
+    def resume_position(self, num_received: int) -> int:
+        """Find where it goes on if so many tokens have KV. As after a hit, it computes those whose logits it needs."""
+        position = min(num_received, self.num_known - 1, *(start for start, _ in self.drafts))
+        return outside_atomic(self.spans, position)
+
+    def is_draft(self, position: int) -> bool:
+        return any(start < position < end for start, end in self.drafts)
+
+    def count_last_drafts(self) -> int:
+        """Count the drafts in which it ends."""
+        first = len(self.tokens)
+        for before, end in reversed(self.drafts):
+            if end == first:
+                first = before + 1
+        return len(self.tokens) - first
 
     def unsplittable_ranges(self) -> list[Range]:
         """List the sorted, disjoint ranges inside which no step may end: atomic spans and drafts."""
@@ -112,6 +149,7 @@ class SequenceState(BlockHolder):
             if holders.queue.waiters:
                 holders.queue.discard(self)
         self.table.extend(match.table.ids)
+        self.resend_table()
         self.last_node, self.released_position, self.placement = last_node, length, placement
         self._set_progress(length, length)
         if placement is not None:
@@ -120,7 +158,7 @@ class SequenceState(BlockHolder):
             self.rows.next_update_position[self.row] = 0  # Its first commit keeps the points that it has reached.
 
     def plan_to(self, end: int, writable_end: int) -> None:
-        """A step will compute its tokens up to position `end`, in blocks that reach to `writable_end`."""
+        """A step will compute its tokens up to position `end`, and it has blocks to go on to `writable_end`."""
         self.rows.num_planned[self.row] = end
         self.rows.writable_end[self.row] = writable_end if end == len(self.tokens) else -1
 
@@ -131,21 +169,40 @@ class SequenceState(BlockHolder):
         """Have the next plan decide on it, even if it only decodes."""
         self.rows.writable_end[self.row] = -1
 
+    def finish_receiving(self, count: int) -> None:
+        """Go on from the KV of its first `count` tokens, or from as much of that as it can resume with."""
+        hit, position, size = self.num_computed, self.resume_position(count), self.table.groups.block_size
+        if position > hit and not self.table.has_blocks_for(position):
+            position = last_resumable_column(self, self.table, position // size) * size
+        position, self.num_to_receive = max(hit, position), 0
+        self.holders.counters.received_tokens += position - hit
+        if self.placement is not None:
+            self.placement.keep_possible(self.table)
+        self._set_progress(position, position)
+        self.drop_kv_from(position)
+        if position:
+            self.count_admission(len(self.tokens))
+            self.advance()
+
     # Ending a step
 
     def advance(self) -> None:
         """Publish the full columns that are computed and known, and release the blocks that are passed."""
         num_computed, node, groups = self.rows.num_computed[self.row], self.last_node, self.table.groups
+        num_settled = self.num_settled if self.scope.lookahead else num_computed
         if self.publishes and node is not None:
-            end = min(num_computed, self.unknown_positions[0]) if self.unknown_positions else num_computed
+            end = min(num_settled, self.num_keyed) if self.unknown_positions else num_settled
             if (end_column := end // groups.block_size) > node.end_column:
                 self._publish(node, end_column)
             if self.placement is not None and self.placement.wanted and self.last_node is not None:
                 self.placement.keep_reached(self.last_node)
         if self.drafts:
             self.drafts = [draft for draft in self.drafts if draft[1] > num_computed]
-        if groups.local and num_computed > self.released_position:
-            self._release_passed(num_computed)
+        if groups.local:
+            # The verdict on unknown drafts is still out, and may take it back to its last known token.
+            query = min(num_settled, self.num_known - 1) if self.has_unknown_drafts else num_settled
+            if query > self.released_position:
+                self._release_passed(query)
         self._schedule_update()
 
     def advance_to(self, num_computed: int) -> None:
@@ -169,14 +226,28 @@ class SequenceState(BlockHolder):
 
     def swap_column(self, column: int, blocks: BlockTable) -> BlockTable:
         """Put `blocks` in that column, if it still has it, and return the blocks that it no longer holds."""
+        self._note_changed(column)
         return self.table.replace(column, blocks) if column < self.table.num_columns else blocks
 
-    def rewind(self, position: int) -> Ints:
-        """Make the tokens from `position` on pending again. The caller releases the blocks that this returns."""
+    def rewind(self, position: int, num_wanted: int) -> Ints:
+        """Make the tokens from `position` on pending again, and keep `num_wanted` columns if it can.
+
+        The caller releases the blocks that this returns.
+        """
         num_planned = min(position, self.num_planned)
-        beyond = self._truncate_table(num_planned)
+        beyond = self._truncate_table(num_planned, num_wanted)
         self._set_progress(num_planned, min(position, self.num_computed))
         return beyond
+
+    def drop_kv_from(self, position: int) -> None:
+        self._release_after_open_steps(self.rewind(position, self.table.num_columns * self.holders.stable_ids))
+
+    def resend_table(self) -> None:
+        self.rows.num_sent[self.row] = 0
+
+    def unlock_from(self, column: int) -> None:
+        super().unlock_from(column)
+        self._schedule_update()
 
     def release(self) -> None:
         """Hold nothing, as before it was admitted. It must be in no open step."""
@@ -200,12 +271,14 @@ class SequenceState(BlockHolder):
             self.unknown_positions += range(start, len(self.tokens))
         if draft and tokens:
             self.drafts.append((start - 1, len(self.tokens)))
+            self.has_unknown_drafts |= unknown
             self.rows.writable_end[self.row], self.rows.next_update_position[self.row] = -1, 0
 
     def resolve(self, tokens: Ints) -> None:
         for position, token in zip(self.unknown_positions, tokens):
             self.tokens[position] = token
         del self.unknown_positions[: len(tokens)]
+        self.has_unknown_drafts &= bool(self.unknown_positions)
         self.tokens_changed()
         if self.is_admitted and self.num_computed >= self.rows.next_update_position[self.row]:
             self.advance()
@@ -214,7 +287,8 @@ class SequenceState(BlockHolder):
         del self.tokens[length:], self.unknown_positions[bisect_left(self.unknown_positions, length) :]
         self.tokens_changed()
         self.drafts = [(start, min(end, length)) for start, end in self.drafts if start + 1 < length]
-        del self.tier_keys[length // self.table.groups.block_size :]
+        self.has_unknown_drafts &= bool(self.unknown_positions)
+        del self.tier_keys[self.num_tokens // self.table.groups.block_size :]
         self.request.prompt_length = min(self.request.prompt_length, length)
         if self.placement is not None:
             self.placement.truncate(length)
@@ -224,7 +298,7 @@ class SequenceState(BlockHolder):
             self.spans = (*self.spans[:-1], last.cut(length))
             self.tier_keys.clear()
             self.detach()
-        self._release_after_open_steps(self.rewind(length))
+        self.drop_kv_from(length)
 
     def tokens_changed(self) -> None:
         self.rows.length[self.row], self.rows.last_token[self.row] = len(self.tokens), self.tokens[-1]
@@ -242,11 +316,13 @@ class SequenceState(BlockHolder):
         child, tree = self._copy_tokens(request, self.is_victim), self.holders.tree
         if self.is_admitted:
             child.is_admitted, child.hit_length, child.released_position = True, self.hit_length, self.released_position
-            child.table.extend(self.table.ids)
+            child.table.extend(self.table.columns(0, tree.groups.count_columns(self.num_planned)).ids)
             tree.allocator.hold(child.table.blocks())
             child.last_node = self.last_node and tree.lock(self.last_node, self.last_node.end_column)
             child._set_progress(self.num_planned, self.num_computed)
             child.shares_blocks = self.shares_blocks = True
+            if self in self.holders.duplicates:
+                self.holders.duplicates[child] = self.holders.duplicates[self]
             child.placement = self.placement and self.placement.for_fork(child)
             self.leave_fast_path()
         return child
@@ -276,7 +352,11 @@ class SequenceState(BlockHolder):
     def _copy_tokens(self, request: RequestInfo, is_victim: bool) -> SequenceState:
         copy = SequenceState(self.holders, self, request, self.publishes)
         copy.drafts, copy.unknown_positions, copy.is_victim = self.drafts[:], self.unknown_positions[:], is_victim
+        copy.has_unknown_drafts = self.has_unknown_drafts
         return copy
+
+    def _note_changed(self, column: int) -> None:
+        self.rows.num_sent[self.row] = min(self.rows.num_sent[self.row], column * self.table.groups.block_size)
 
     def _set_progress(self, num_planned: int, num_computed: int) -> None:
         rows, row = self.rows, self.row
@@ -289,6 +369,7 @@ class SequenceState(BlockHolder):
         position = (node.end_column + 1) * groups.block_size if self.publishes and node is not None else NEVER
         if groups.local:
             position = min(position, groups.next_release_position(self.released_position))
+            self.rows.released_position[self.row] = self.released_position
         self.rows.next_update_position[self.row] = 0 if self.drafts else position
 
     def _lock_match(self, match: PrefixMatch) -> Node:
@@ -303,7 +384,7 @@ class SequenceState(BlockHolder):
     def _publish_partial_node(self, node: Node) -> None:
         """Publish the unfilled last column, which it will not write again."""
         tree, size = self.holders.tree, self.table.groups.block_size
-        start, end = node.end_column * size, min(self.num_computed, self.num_known)
+        start, end = node.end_column * size, min(self.num_settled, self.num_keyed)
         table = self.table.columns(node.end_column, node.end_column + 1)
         if start < end < start + size and all(block != HOLE and tree.allocator.may_write(block) for block in table.ids):
             siblings = tree.nearest_children(node, self.key(start, end))

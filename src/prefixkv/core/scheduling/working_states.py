@@ -63,12 +63,14 @@ class StepStates:
 
 
 class WorkingStates:
-    def __init__(self, points: ResumePoints, indices: Indices, counters: Counters) -> None:
+    def __init__(
+        self, points: ResumePoints, indices: Indices, counters: Counters, lost: dict[SequenceState, None]
+    ) -> None:
         self._points, self._indices, self._counters = points, indices, counters
         self._tree, self._groups = points.tree, points.tree.groups
         self.due: dict[int, Save] = {}  # By index, the saves of sequences that have ended.
         self.forks: dict[SequenceState, int] = {}  # Those with no index yet, and the index that has their state.
-        self.lost: dict[SequenceState, None] = {}  # They go back to holding nothing once their open steps have ended.
+        self.lost = lost  # `Lifecycle.lost`.
         self._drafted: dict[SequenceState, _Drafted] = {}
 
     # Planning
@@ -173,7 +175,7 @@ class WorkingStates:
         drafted = self._drafts_of(parent)
         # The host gives its verdict on drafts by truncating, or by a token that follows them once they are committed.
         is_decided = not drafted or drafted.is_truncated or len(parent.tokens) > parent.num_computed == drafted.end
-        if parent in self.lost or not is_decided:  # The device may roll the parent back before a step can copy it.
+        if not is_decided:  # The device may roll the parent back before a step can copy it.
             self.lose(child)
         elif (index := self.forks.get(parent, parent.index)) is not None:
             self.forks[child] = index
@@ -192,7 +194,6 @@ class WorkingStates:
         """`state` is about to give up its blocks and its index. The host's state there lasts until that is reused."""
         index, placement, last = state.index, state.placement, state.last_node
         is_lost = state in self.lost
-        self.lost.pop(state, None)
         self.forks.pop(state, None)
         drafted = self._drafts_of(state)
         self._drafted.pop(state, None)

@@ -161,8 +161,8 @@ def copy_transposed(target: Numbers, shape: tuple[int, int, int], row: int, sour
         for at in range(start, end if end <= width * depth else width * depth):
             item = source[at] if at < len(source) else 0
             target[(at % depth * height + row) * width + at // depth] = item if item > 0 else 0
-    else:
-        first, last = start // depth, -(-end // depth)
+    elif start < width * depth:
+        first, last = start // depth, min(width, -(-end // depth))
         items = as_numpy(source[first * depth : last * depth]).reshape(-1, depth).T
         part = target.obj.reshape(shape)[:, row, first:last]
         part[:], part[:, : items.shape[1]] = 0, np.maximum(items, 0)

@@ -138,6 +138,7 @@ class Content:
         end += scope.lookahead
         if not (self.spans or scope.marks):
             return tokens[start - offset : end - offset].tobytes()
+        end = min(end, offset + len(tokens))  # A mark can lie beyond them.
         inserts = [(max(start, span.start), span.key) for span in spans_within(self.spans, start, end)]
         inserts += [(mark.position, mark.key) for mark in scope.marks if start <= mark.position < end]
         pieces = []
