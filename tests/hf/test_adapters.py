@@ -204,7 +204,6 @@ def test_an_unknown_name_lists_the_known_ones():
     ("config", "reason"),
     [
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "prompt tuning"),
-        (lora(task_type="CAUSAL_LM", alora_invocation_tokens=[1]), "activated LoRA"),
         (peft.VeraConfig(target_modules=["k_proj"], r=4), "VERA"),
     ],
 )

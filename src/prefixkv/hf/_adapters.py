@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from prefixkv import Adapter, digest
 from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.hf._activation import Gate, find_obstacle
 from prefixkv.hf._identity import checksum
 from prefixkv.hf._patches import find_hooks, own_methods, package_of
 from prefixkv.hf._structure import saved_copies
@@ -30,6 +31,7 @@ class _Contents:
     tensors: list[Tensor] = field(default_factory=list)
     settings: list[Any] = field(default_factory=list)
     modules: list[Any] = field(default_factory=list)
+    layers: dict[Any, str] = field(default_factory=dict)  # Those that hold any of it, with their paths.
 
     def add(self, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -46,13 +48,17 @@ class _Contents:
 
 
 class Adapters:
-    """Watches the adapters of a model as its owner loads, deletes, swaps and rescales them."""
+    """Watches the adapters of a model as its owner loads, deletes, swaps and rescales them.
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    `run_text` is as for `find_obstacle`.
+    """
+
+    def __init__(self, model: Any, run_text: Callable[[], int]) -> None:
+        self._model, self._run_text = model, run_text
         self._known: dict[str, tuple[object, Adapter]] = {}
         self._training: dict[str, list[Any]] = {}
         self._attached: dict[str, list[Any]] = {}
+        self._gated: dict[str, list[Any]] = {}  # The layers of each activated LoRA.
         self._read: dict[str, Survey] = {}  # With which survey each was last read.
         for name, config in self._configs().items():
             _check_supported(name, config)
@@ -73,20 +79,30 @@ class Adapters:
         contents = _gather(name, survey)
         if not contents.tensors:
             raise InvalidValueError(f"adapter {name!r} is in none of the model's layers: was it unloaded?")
+        invocation = self.invocation(name)
+        contents.settings += invocation  # A queued request's start was found with these.
         mark = contents.settings, checksum(contents.tensors)
         if name not in self._known or self._known[name][0] != mark:
+            if invocation and (obstacle := find_obstacle(name, contents.layers, self._run_text)):
+                raise InvalidValueError(f"Engine cannot run adapter {name!r}: it is an activated LoRA, and {obstacle}")
             version = digest(repr(contents.settings), contents.tensors)
             self._known = {other: known for other, known in self._known.items() if other in configs}
             self._known[name] = mark, Adapter(name, version)
         self._training = {other: modules for other, modules in self._training.items() if other in configs}
         self._training[name] = [module for module in contents.modules if module.training]
+        self._gated = {other: layers for other, layers in self._gated.items() if other in configs}
+        self._gated[name] = list(contents.layers) if invocation else []
         self._attached[name] = _find_attached(contents.modules, survey)
         self._read = {other: last for other, last in self._read.items() if last is survey} | {name: survey}
         return self._known[name][1]
 
+    def invocation(self, name: str | None) -> list[int]:
+        """The tokens that start an activated LoRA. Empty for any other adapter, and for the base model."""
+        return [] if name is None else _invocation(self._configs()[name])
+
     def is_current(self, adapter: Adapter, survey: Survey) -> bool:
         try:
-            return self.current(str(adapter.name), survey) == adapter
+            return self.current(str(adapter.name), survey).version == adapter.version
         except InvalidValueError:  # It was deleted or unloaded.
             return False
 
@@ -115,6 +131,14 @@ class Adapters:
                 )
             yield
 
+    def is_activated(self, name: str) -> bool:
+        """As of the last `current`."""
+        return bool(self._gated[name])
+
+    def gating(self, name: str, gate: Gate) -> AbstractContextManager[None]:
+        """Inside `only`, make an activated LoRA act where `gate` says. Until then, it acts nowhere."""
+        return overriding(self._gated[name], lora_variant={name: gate})
+
     def _configs(self) -> dict[str, Any]:
         return getattr(self._model, "peft_config", None) or {}
 
@@ -132,8 +156,8 @@ def _check_supported(name: str, config: Any) -> None:
     kind = getattr(config.peft_type, "value", config.peft_type)
     if config.is_prompt_learning:
         reason = f"it is prompt tuning ({kind}), which adds tokens of its own"
-    elif getattr(config, "alora_invocation_tokens", None):
-        reason = "it is an activated LoRA, whose KV depends on where it is invoked"
+    elif _invocation(config) and config.task_type != "CAUSAL_LM":
+        reason = 'it is an activated LoRA, which PEFT invokes only with task_type="CAUSAL_LM"'
     elif getattr(config, "arrow_config", None):
         reason = "it routes between other adapters (Arrow)"
     elif kind not in _SUPPORTED:
@@ -141,6 +165,10 @@ def _check_supported(name: str, config: Any) -> None:
     else:
         return
     raise InvalidValueError(f"Engine cannot run adapter {name!r}: {reason}")
+
+
+def _invocation(config: Any) -> list[int]:
+    return [int(token) for token in getattr(config, "alora_invocation_tokens", None) or ()]
 
 
 def _find_attached(modules: list[Any], survey: Survey) -> list[Any]:
@@ -168,6 +196,7 @@ def _gather(name: str, survey: Survey) -> _Contents:
                 tables = child._modules, child._parameters, child._buffers
                 found += [(attribute, table[name]) for table in tables if name in table]
         if found:
+            contents.layers[layer] = path
             contents.settings.append(path)
             for attribute, value in found:
                 contents.settings.append(attribute)

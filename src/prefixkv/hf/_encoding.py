@@ -15,6 +15,7 @@ from prefixkv import Adapter, Prompt
 from prefixkv._checks import describe
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 from prefixkv.hf import _mistral
+from prefixkv.hf._activation import invoked
 from prefixkv.hf._chat import inline_media, render, template_options
 from prefixkv.hf._media.items import Item, Tile
 from prefixkv.hf._media.library import Library
@@ -56,7 +57,7 @@ class Encoder:
         """Looked up each time, since the processor's owner can replace it."""
         return find_tokenizer(self._processor)
 
-    def encode(self, request: Request, adapter: Adapter | None) -> Encoded:
+    def encode(self, request: Request, adapter: Adapter | None, invocation: list[int]) -> Encoded:
         given = request.prompt
         if isinstance(given, Mapping) and "role" in given:
             raise InvalidTypeError("the prompt is one message, and must be a list of them: write Request([message])")
@@ -88,6 +89,7 @@ class Encoder:
         for span in spans:  # A placeholder may lie outside the vocabulary.
             text[span.start : span.start + span.length] = 0
         self._check_vocabulary(text)
+        adapter = invoked(adapter, invocation, tokens)
         prompt = Prompt(tokens, adapter=adapter, media=spans, salt=request.salt)
         return Encoded(prompt, tiles, self._library.positions(tokens, tiles))
 

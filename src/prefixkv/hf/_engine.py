@@ -340,7 +340,7 @@ class Engine:
             with blaming(index):
                 adapter = None if request.adapter is None else runner.adapters.current(request.adapter, runner.survey)
                 with interrupts.allowed():
-                    encoded = encoder.encode(request, adapter)
+                    encoded = encoder.encode(request, adapter, runner.adapters.invocation(request.adapter))
                     given = continuations and encoder.encode_continuations(encoded.prompt, continuations)
                 self._manager.open(encoded.prompt).close()  # Raises if it can never fit.
                 model, tokenizer = runner.model, encoder.tokenizer

@@ -136,11 +136,13 @@ class Loop:
     def _forward(self, step: Step, jobs: list[Job], interrupts: Interrupts) -> tuple[dict[Job, range], Tensor]:
         """Each job's rows of the logits, if it needs any, and the logits.
 
-        PEFT applies one adapter to a forward pass, so a step takes a pass for each of its adapters.
+        PEFT applies one adapter to a forward pass, so a step takes a pass for each of its adapters, wherever
+        they start.
         """
-        places: dict[Adapter | None, list[int]] = {}
+        places: dict[str | int | None, list[int]] = {}
         for place, job in enumerate(jobs):
-            places.setdefault(job.task.encoded.prompt.adapter, []).append(place)
+            adapter = job.task.encoded.prompt.adapter
+            places.setdefault(None if adapter is None else adapter.name, []).append(place)
         layouts = [step.layout] if len(places) == 1 else step.layout.split(places.values())
         rows, logits, total = {}, [], 0
         for layout, part in zip(layouts, ([jobs[place] for place in each] for each in places.values())):

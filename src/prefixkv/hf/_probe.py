@@ -6,7 +6,7 @@ cache is the truth.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -69,16 +69,21 @@ class Probe:
         self._check_tokens_stay_apart(tokens, calls, logits)
 
     @contextmanager
-    def running(self, pool: KVPool, layout: Layout, positions: Tensor, copies: dict[Any, Any]) -> Iterator[None]:
-        """Connect all but attention itself to a step. `copies` has the original of each module that adapters copied."""
+    def running(
+        self, pool: KVPool, layout: Layout, positions: Tensor, copies: dict[Any, Any]
+    ) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Connect all but attention itself to a step. `copies` has the original of each module that adapters copied.
+
+        Gives a function that narrows a `[1, rows]` tensor to the rows on which a mixer is running, if one is.
+        """
         first = len(self.shape.attention)
         states = [pool.states(first + layer) for layer in range(len(self.shape.states))]
         with (
-            self._mixers.running(layout, states, copies),
+            self._mixers.running(layout, states, copies) as in_view,
             unexpanded(with_copies(self._latents, copies)),
             self._counting(positions, copies),
         ):
-            yield
+            yield in_view
 
     def trace(
         self, tokens: Tensor, positions: Tensor | None = None, name: str = WITH_MASKS, **arguments: Any

@@ -115,28 +115,33 @@ class Mixers:
         return wrapping(self._ways, _forward_apart)
 
     @contextmanager
-    def running(self, layout: Layout, states: list[tuple[Tensor, ...]], copies: dict[Any, Any]) -> Iterator[None]:
-        """Run a step. `states` are the pool's for each of `specs`, and `copies` is as for `Probe.running`."""
+    def running(
+        self, layout: Layout, states: list[tuple[Tensor, ...]], copies: dict[Any, Any]
+    ) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Run a step. `states` are the pool's for each of `specs`. The rest is as for `Probe.running`."""
         by_key = {key: state for keys, tensors in zip(self._layers, states) for key, state in zip(keys, tensors)}
         calls = {way: list(_plan_calls(layout, way.tokens, states[0][0].device)) for way in set(self._ways.values())}
         num_rows, idle = len(layout.token_ids), set(self._ways)
+        in_view: slice | Tensor = slice(None)
 
         def forward(mixer: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal in_view
             original, packed = copies.get(mixer, mixer), None
             way = self._ways[original]
             idle.discard(original)
             for rows, indices, resumes in calls[way]:
-                cache = StateCache(by_key, indices, resumes, way.stepped)
+                cache, in_view = StateCache(by_key, indices, resumes, way.stepped), rows
                 given = map_tensors(partial(_select, num_rows, rows), (args, kwargs))
                 output = _call(own, with_cache(mixer, given, cache))
                 cache.write_back()
                 if packed is None:
                     packed = map_tensors(lambda part: part.new_empty((1, num_rows, *part.shape[2:])), output)
                 map_tensors(partial(_insert, rows), packed, output)
+            in_view = slice(None)
             return packed
 
         with wrapping(with_copies(self._ways, copies), forward):
-            yield
+            yield lambda x: _select(num_rows, in_view, x)
         if idle:  # The step must not commit.
             raise StateError(f"{len(idle)} of the model's recurrent layers did not use the pool, so build a new Engine")
 

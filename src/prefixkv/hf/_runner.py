@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from prefixkv import Layout
 from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.hf._activation import Gate, active_rows
 from prefixkv.hf._adapters import Adapters, check_unmerged
 from prefixkv.hf._agreement import check_agreement
 from prefixkv.hf._attention import PAGED, PagedLayers, custom_attention, implemented_by, routed
@@ -27,12 +28,13 @@ from prefixkv.hf._scales import Scales
 from prefixkv.hf._structure import originals_of_copies
 from prefixkv.hf._support import check_architecture, unwrap
 from prefixkv.hf._survey import Survey, overriding
-from prefixkv.hf._tracing import selects_rows
+from prefixkv.hf._tracing import sample_tokens, selects_rows
 from prefixkv.pool import KVPool
 
 # A forward pass switches the model's attention and adapters, so engines that share a model take turns.
 _locks: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()
 _NO_PEAKS = torch.empty(0, 2, device="cpu")
+_TRIAL_TOKENS = 7
 
 
 class Runner:
@@ -43,7 +45,7 @@ class Runner:
     def __init__(self, model: Any, processor: Any, kv_dtype: object, expand_latent: bool) -> None:
         self.model = unwrap(model)
         check_architecture(self.model)
-        self.adapters = Adapters(model)
+        self.adapters = Adapters(model, self._run_text)
         self.library = Library(self.model, processor, lambda: self._inference(None))
         self.lock = _locks.setdefault(self.model, threading.RLock())
         self._form, self._selects_rows = (self.model.dtype, self.model.device), selects_rows(self.model)
@@ -96,7 +98,10 @@ class Runner:
     def forward(
         self, pool: KVPool, layout: Layout, inputs: list[Encoded], rows: list[int], interrupts: Interrupts
     ) -> Tensor:
-        """The logits `[len(rows), vocabulary]`. `inputs` are those of the layout's sequences, and share one adapter."""
+        """The logits `[len(rows), vocabulary]`.
+
+        `inputs` are those of the layout's sequences. They share one adapter, but each has its own start.
+        """
         logits, peaks = self._forward(pool, layout, inputs, rows, interrupts, finds_peaks=self.scales.can_clamp)
         if len(peaks):
             self.scales.warn_if_clamped(peaks)
@@ -106,6 +111,11 @@ class Runner:
         with self._inference(None):
             self._probe = Probe(self.model, self._expand_latent)
             self.library.support = Support(self.model, self._probe, self._has_processor)
+
+    def _run_text(self) -> int:
+        with self._inference(None):
+            self._probe.trace(sample_tokens(self.model, _TRIAL_TOKENS))
+        return _TRIAL_TOKENS
 
     def _compare(self, interrupts: Interrupts) -> Tensor:
         """Check our output against the model's own. Returns the largest K and V that each layer gave, `[layers, 2]`."""
@@ -145,15 +155,25 @@ class Runner:
                 bounds = torch.from_numpy(media.visible_until).to(device)
                 visible_until = dict.fromkeys(self.library.support.two_way_layers, bounds)
             layers = PagedLayers(batch, self.shape.attention, visible_until, finds_peaks)
+            copies = originals_of_copies(self.survey) if adapter else {}
             with (
                 routed(self.configs, layers),
-                self._probe.running(pool, layout, batch.positions, originals_of_copies(self.survey) if adapter else {}),
+                self._probe.running(pool, layout, batch.positions, copies) as in_view,
+                self._gating(layout, inputs, in_view, keep),
                 merging(self.model, media.features) if media.features else nullcontext(),
                 interrupts.allowed(),
             ):
                 logits: Tensor = self.model(**arguments, use_cache=False, return_dict=True).logits[0]
         self._check_layers(layers.calls)  # Or KV is missing, and the step must not commit.
         return logits if self._selects_rows else logits[keep], torch.stack(layers.peaks) if layers.peaks else _NO_PEAKS
+
+    def _gating(
+        self, layout: Layout, inputs: list[Encoded], in_view: Callable[[Tensor], Tensor], keep: Tensor
+    ) -> AbstractContextManager[None]:
+        adapters = [each.prompt.adapter for each in inputs if each.prompt.adapter]
+        if not adapters or not self.adapters.is_activated(name := str(adapters[0].name)):
+            return nullcontext()
+        return self.adapters.gating(name, Gate(active_rows(layout, adapters, keep.device), in_view, keep))
 
     def _check_layers(self, count: int) -> None:
         if count != len(self.shape.attention):

@@ -106,7 +106,8 @@ class Library:
     def features(self, tile: Tile, prompt: Prompt, first: int) -> Features:
         """From the tile's `first` placeholder on. The prompt's adapter must be active: it may adapt the encoder."""
         item, spans = tile.item, tile.spans
-        key = spans[0].digest, tuple(span.length for span in spans), prompt.adapter, prompt.salt, self._epoch
+        adapter = None if prompt.adapter and prompt.adapter.start else prompt.adapter  # Such a one acts in no encoder.
+        key = spans[0].digest, tuple(span.length for span in spans), adapter, prompt.salt, self._epoch
         remaining = sum(span.length for span in spans) - first
         if remaining <= _TAIL_ROWS and (tail := item.memory.tails.get(key)):
             return tail[-remaining:]
