@@ -145,6 +145,14 @@ def test_new_weights_or_invocation_tokens_miss_from_the_start_on_and_end_a_strea
     assert assert_batch_equals_peft(model, engine, [("A", prompt)]) == [4]
 
 
+def test_salts_share_only_what_is_before_salt_start(model):
+    engine, prompt = small_engine(model), called_at(16)
+    cases = [(None, "a", 8, 0), ("A", "a", 8, 16), ("A", "b", 8, 8), ("A", "b", 8, 24), (None, None, 0, 8)]
+    for name, salt, salt_start, hit in [*cases, ("A", "c", 0, 0), ("A", "d", 20, 16), ("A", "e", 20, 20)]:
+        result = run(engine, prompt, adapter=name, salt=salt, salt_start=salt_start)
+        assert (result.num_cached, result.token_ids) == (hit, by_peft(model, name, prompt))
+
+
 def test_recurrent_layers():
     model = with_adapter(tiny_model("qwen3_next"), target_modules=["in_proj_qkvz", "out_proj", "v_proj"])
     cases = [("A", called_at(0, 1)), ("A", called_at(3, 2)), ("A", called_at(40)), (None, called_at(40))]

@@ -38,6 +38,10 @@ from tests.hf.helpers import assert_idle, byte_tokenizer, expected, python, run,
         {"images": "cat.png"},
         {"adapter": 1},
         {"salt": 1},
+        {"salt_start": 1},
+        {"salt_start": -1, "salt": "a"},
+        {"salt_start": 1.0, "salt": "a"},
+        {"salt_start": True, "salt": "a"},
     ],
     ids=lambda option: str(option)[:30],
 )
@@ -73,6 +77,7 @@ def test_a_bad_engine_option_is_named(model, option):
     [
         (Request(""), InvalidValueError, "empty"),
         (Request([]), InvalidValueError, "empty"),
+        (Request([1, 2], salt="a", salt_start=3), InvalidValueError, "salt_start, a position in the prompt"),
         (Request(None), InvalidTypeError, "tokens must be"),
         (Request(["one", "two"]), InvalidTypeError, "must be an int"),
         (Request([1, -1]), InvalidValueError, "position 1"),

@@ -82,6 +82,16 @@ def test_what_is_remembered_of_an_image_obeys_salts_clear_and_the_switch(vlm):
     assert [tower_runs(on, "a"), tower_runs(off), tower_runs(off)] == [1, 1, 1]
 
 
+@pytest.mark.parametrize(("salt_start", "hit", "tower_runs"), [(9, 8, 1), (24, 24, 1), (25, 24, 0), (30, 28, 0)])
+def test_only_an_image_wholly_before_salt_start_is_remembered_for_other_salts(vlm, salt_start, hit, tower_runs):
+    engine, answer = vlm.engine(), vlm.expected(ONE, [A])
+    run(engine, ONE, images=[A], salt="a", salt_start=salt_start)
+    vlm.tower.clear()
+    result = run(engine, ONE, images=[A], salt="b", salt_start=salt_start)
+    assert (result.num_cached, len(vlm.tower), result.token_ids) == (hit, tower_runs, answer)
+    assert run(engine, ONE, images=[B], salt="c", salt_start=salt_start).num_cached == 8
+
+
 @pytest.mark.parametrize("remembers", [True, False])
 @pytest.mark.parametrize("split", [False, True])
 def test_mixed_batches_in_chunks_and_a_small_pool(split, remembers, monkeypatch):

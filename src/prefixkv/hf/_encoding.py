@@ -90,7 +90,7 @@ class Encoder:
             text[span.start : span.start + span.length] = 0
         self._check_vocabulary(text)
         adapter = invoked(adapter, invocation, tokens)
-        prompt = Prompt(tokens, adapter=adapter, media=spans, salt=request.salt)
+        prompt = Prompt(tokens, adapter=adapter, media=spans, salt=request.salt, salt_start=request.salt_start)
         return Encoded(prompt, tiles, self._library.positions(tokens, tiles))
 
     def encode_continuations(self, prompt: Prompt, continuations: list[Any]) -> list[list[int]]:

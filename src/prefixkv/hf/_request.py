@@ -30,7 +30,7 @@ class Request:
     adapter: str | None = None
     """The name of a PEFT adapter of the model. `None` is the base model, whichever adapter is active."""
     salt: str | bytes | None = field(default=None, repr=False)
-    """Requests with different salts share nothing."""
+    """Requests with different salts share nothing but the tokens before `salt_start`."""
     max_new_tokens: int = 32
     """The most tokens that each sample may have; at least 1."""
     _: KW_ONLY
@@ -72,6 +72,9 @@ class Request:
     logits_processors: Sequence[Callable[[Any, Any], Any]] = ()
     """Called as in `model.generate`, with `[1, length]` token ids and `[1, vocabulary]` scores, once for each token of
     each sample. They come after the repetition penalty and before the temperature."""
+    salt_start: int = 0
+    """How many of the encoded prompt's first tokens are public, and shared between salts. They count as in
+    `Result.prompt_token_ids`: with the chat template's tokens, and each placeholder of the media."""
 
     def __post_init__(self) -> None:
         if self.adapter is not None:
@@ -86,6 +89,7 @@ class Request:
             "chat_template_kwargs": _checked_template_options(self.chat_template_kwargs),
             "max_new_tokens": check_int("max_new_tokens", self.max_new_tokens, 1, 2**63),
             "temperature": check_number("temperature", self.temperature, zero=True, high=_MAX_FACTOR),
+            "salt_start": check_int("salt_start", self.salt_start, 0),
             "top_k": check_int("top_k", self.top_k, 0),
             "top_p": check_number("top_p", self.top_p, high=1),
             "min_p": check_number("min_p", self.min_p, zero=True, high=1),
@@ -96,6 +100,8 @@ class Request:
                 for token in _listed("stop_token_ids", self.stop_token_ids)
             ),
         }
+        if checked["salt_start"] and self.salt is None:
+            raise InvalidValueError("salt_start says where the salt starts to count, so it needs a salt")
         if self.repetition_penalty is not None:
             checked["repetition_penalty"] = check_number(
                 "repetition_penalty", self.repetition_penalty, high=_MAX_FACTOR

@@ -107,7 +107,8 @@ class Library:
         """From the tile's `first` placeholder on. The prompt's adapter must be active: it may adapt the encoder."""
         item, spans = tile.item, tile.spans
         adapter = None if prompt.adapter and prompt.adapter.start else prompt.adapter  # Such a one acts in no encoder.
-        key = spans[0].digest, tuple(span.length for span in spans), adapter, prompt.salt, self._epoch
+        salt = None if spans[-1].start + spans[-1].length <= prompt.salt_start else prompt.salt  # As public as its KV.
+        key = spans[0].digest, tuple(span.length for span in spans), adapter, salt, self._epoch
         remaining = sum(span.length for span in spans) - first
         if remaining <= _TAIL_ROWS and (tail := item.memory.tails.get(key)):
             return tail[-remaining:]
