@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PEERS ?= .venv-peers
 MODELS ?= .venv-models
 
-.PHONY: demo test lint long-run models peers
+.PHONY: demo test lint long-run models peers vllm
 
 demo: $(VENV)/installed
 	$(BIN)/prefixkv demo $(ARGS)
@@ -32,6 +32,11 @@ $(MODELS)/installed: pyproject.toml
 
 peers:
 	PYTHON=$(PYTHON) benchmarks/setup_peers.sh $(PEERS)
+
+vllm: peers
+	$(PEERS)/bin/python examples/vllm_scheduler/check_reads.py
+	$(PEERS)/bin/python examples/vllm_scheduler/run_tests.py
+	$(PEERS)/bin/python -m benchmarks.vllm_scheduler
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -114,11 +114,15 @@ def serve(model, prompts, store):
     return results
 
 
-def run(rank, directory):
+def join_on_loopback(rank, directory):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     meeting = (directory / "rendezvous").as_uri()
     dist.init_process_group("gloo", meeting, timedelta(minutes=5), world_size=WORLD_SIZE, rank=rank)
+
+
+def run(rank, directory):
+    join_on_loopback(rank, directory)
     torch.manual_seed(0)
     model = Model()
     system = torch.randint(VOCAB, (100,)).tolist()

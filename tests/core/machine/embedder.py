@@ -124,7 +124,7 @@ class Embedder:
     def is_refused(self, seq, call, *arguments):
         """Whether `seq` cannot be truncated or forked now."""
         if is_busy := seq in self.added or seq._state.num_to_receive:
-            with pytest.raises(StateError, match="open builder|awaits a transfer"):
+            with pytest.raises(StateError, match=r"open builder|awaits a transfer"):
                 call(*arguments)
         return is_busy
 
