@@ -71,6 +71,19 @@ def view(batches):
     return blocks
 
 
+def test_an_adapter_and_a_salt_are_on_the_wire_from_their_starts(replay):
+    manager = make()
+    with EventPublisher(manager, ANY_PORT, replay_endpoint=ANY_PORT) as publisher:
+        warm(manager, Prompt(ids(1, 17), adapter=Adapter("a", 1, start=9), salt="x", salt_start=4))
+        publisher.publish()
+        stored = [event for event in events_of(replay(publisher, 0)) if event["type"] == "BlockStored"]
+    assert [(event["lora_name"], event["extra_keys"]) for event in stored] == [
+        (None, None),
+        (None, [[digest("x").hex(), ["salt_start", 4]]]),
+        ("a", [["a", ["adapter_start", 9]], ["a"]]),
+    ]
+
+
 def test_the_wire_format(replay):
     manager = make(4)
     prompt = Prompt(ids(1, 13), adapter=Adapter(7, "v"), salt="the secret", media=[Media(6, 4, b"\xab")])

@@ -202,6 +202,10 @@ class Embedder:
         transfer = self.incoming.pop(seq := rng.choice(list(self.incoming)))
         count = rng.choice([transfer.num_tokens, rng.randint(0, transfer.num_tokens)]) if transfer.tables else 0
         for group, table in enumerate(transfer.tables or ()):
+            own = [block for block in table[transfer.first // self.size :].tolist() if block >= 0]
+            assert seq.receiving is not None and all(map(self.manager._tree.allocator.may_write, own)), (
+                "a block was not kept until the transfer ends"
+            )
             values = np.full(len(table) * self.size, JUNK)
             values[:count] = transfer.prints[:count] ^ group
             for column in range(transfer.first // self.size, len(table)):

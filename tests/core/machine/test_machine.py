@@ -1,6 +1,7 @@
 import re
 from contextlib import ExitStack
 from dataclasses import replace
+from operator import attrgetter
 from pkgutil import resolve_name
 from unittest.mock import patch
 
@@ -213,13 +214,64 @@ def test_a_bug_in_recurrent_state_is_caught_by_its_shadow(bug):
         state = world.recurrent
         return state and ("tier" not in bug or world.transfers) and ("rolled" not in bug or state.draft_states)
 
-    def fault(seed):
-        try:
-            run_episode(seed, suits=suits)
-        except (AssertionError, InvariantError) as error:
-            return str(error)
-        return ""
-
     target, replacement = WRONG_STATES[bug]
     with patch(f"prefixkv.core.{target}", replacement):
-        assert any(re.search("wrong state|is torn", fault(seed)) for seed in range(2000))
+        assert any(re.search("wrong state|is torn", fault_in(seed, suits)) for seed in range(2000))
+
+
+def in_place(method, self, state, *rest):
+    self.holders.stable_ids = False
+    method(self, state, *rest)
+    self.holders.stable_ids = True
+
+
+def without_marks(method, self, other, limit):
+    with patch.object(other, "scope", other.scope._replace(marks=self.scope.marks)):
+        return method(self, other, limit)
+
+
+def release_at_once(method, self, state):
+    self.receivers.pop(state, None)
+    state.num_to_receive *= not state.is_admitted
+    method(self, state)
+
+
+LIFECYCLE, SEQUENCE = "scheduling.lifecycle.Lifecycle", "scheduling.state.SequenceState"
+# Each has the feature of a world in which it shows, and the message of the check that must catch it.
+EMBEDDING_BUGS = {
+    "a changed id not sent": (f"{SEQUENCE}._note_changed", never, "max_running", "worker's table"),
+    "a table not sent again": (f"{SEQUENCE}.resend_table", never, "max_running", "worker's table"),
+    "duplicates merged": (*wrapped("scheduling.holder.BlockHolder._merge_duplicates", in_place), "appended", "stable id"),
+    "drafts' blocks given back": (*wrapped(f"{SEQUENCE}.drop_kv_from", in_place), "appended", "stable id"),
+    "no position computed again": (f"{LIFECYCLE}._prepare_append", never, "key_lookahead", "wrong KV"),
+    "a changed next token unseen": (
+        "scheduling.open_steps.OpenStep.outdated_by_truncation", lambda *args: (), "key_lookahead", "wrong KV"
+    ),
+    "a start left out of the comparison": (
+        *wrapped("values.content.Content.agrees_until", without_marks), "starts_late", "wrong KV"
+    ),
+    "a short transfer taken for whole": (
+        *wrapped(f"{SEQUENCE}.finish_receiving", lambda f, self, count: f(self, self.num_to_receive)),
+        "receives",
+        "wrong KV|was lost",
+    ),
+    "a closed receiver's blocks released": (
+        *wrapped(f"{LIFECYCLE}._end", release_at_once), "receives", "until the transfer ends"
+    ),
+}  # fmt: skip
+
+
+def fault_in(seed, suits):
+    try:
+        run_episode(seed, suits=suits)
+    except (AssertionError, InvariantError) as error:
+        return str(error)
+    return ""
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("bug", EMBEDDING_BUGS)
+def test_a_bug_in_the_calls_of_other_engines_is_caught(bug):
+    target, replacement, feature, message = EMBEDDING_BUGS[bug]
+    with patch(f"prefixkv.core.{target}", replacement):
+        assert any(re.search(message, fault_in(seed, attrgetter(feature))) for seed in range(2000))
