@@ -170,7 +170,8 @@ class Sequence:
             raise StateError("receive is for a sequence that holds nothing: call it before the first plan, or preempt")
         if lifecycle.open_steps.may_edit(state):
             raise StateError("an open step may still change the sequence's tokens: end that step first")
-        state.num_to_receive, self._receiver = n, state
+        state.expect(n)
+        self._receiver = state
 
     def received(self, count: int) -> None:
         """End the transfer: the first `count` tokens have their KV, and nothing more will be written.
@@ -185,7 +186,8 @@ class Sequence:
             self._lifecycle.received(state, count)
         elif count:
             raise StateError("no plan has given the sequence blocks, so nothing can have arrived: pass 0 to cancel")
-        state.num_to_receive, self._receiver = 0, None
+        state.expect(0)
+        self._receiver = None
 
     def preempt(self) -> None:
         """Give its blocks back and keep its tokens. The next `plan` matches it afresh."""

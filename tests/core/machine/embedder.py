@@ -20,6 +20,7 @@ class Transfer:
     """KV that another engine is to send. It learns the blocks once, and may write them until it reports."""
 
     num_tokens: int
+    num_keyed: int  # The positions for which the sender could know all that they depend on.
     first: int = 0
     tables: list = None
     prints: object = None
@@ -78,7 +79,9 @@ class Embedder:
             return
         self.survey_cache()
         start, before = self.manager.probe(seq).num_cached, self.snapshot(seq)
-        assert was_admitted or start >= self.must_hit(truth, truth.hit_limit()), "a cached prefix was missed"
+        may_miss = was_admitted or (seq in self.incoming and self.groups_are_local())  # It needs two windows at once.
+        assert may_miss or start >= self.must_hit(truth, truth.hit_limit()), "a cached prefix was missed"
+        self.allow_copies([seq])
         if seq._state.num_to_receive and not was_admitted:
             if self.builder.add(seq, 0):
                 assert seq.receiving.start == start
@@ -143,6 +146,9 @@ class Embedder:
         counts, lengths = [], []
         for seq in ready:
             first = next(at for at in range(len(seq), 0, -1) if at - 1 not in self.live[seq].drafts)
+            if self.key_lookahead:  # Drafts that were to be computed again are drafts still.
+                first = min(first, len(seq) - seq._state.count_last_drafts())
+                self.live[seq].drafts |= set(range(first, len(seq)))
             counts.append(rng.randint(0, len(seq) - first))
             lengths.append(first + counts[-1])
             if lengths[-1] < len(seq):
@@ -180,7 +186,7 @@ class Embedder:
         except StateError:
             assert self.recurrent or seq in self.incoming or seq._state.is_admitted or self.steps
         else:
-            self.incoming[seq] = Transfer(count)
+            self.incoming[seq] = Transfer(count, known - self.key_lookahead)
 
     def note_receivers(self):
         for seq, transfer in self.incoming.items():
@@ -217,7 +223,7 @@ class Embedder:
             truth = self.live[seq]
             truth.most_computed = max(truth.most_computed, seq.num_computed)
             is_usable = count == transfer.num_tokens or all(kind == "full" for kind, _ in self.groups)
-            if is_usable and count <= truth.hit_limit() and not truth.atomic_spans():
+            if is_usable and count <= truth.hit_limit() and not truth.atomic_spans() and count <= transfer.num_keyed:
                 assert seq.num_computed == max(count, transfer.first), "KV that arrived was lost"
                 end = seq.num_computed * (truth.store and self.caches)
                 assert self.survey_cache().has_all_read(truth.fingerprints(end), end, end), "it was not published"

@@ -6,6 +6,7 @@ A recurrent state is the fingerprint of the last token that went into it.
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Truth:
     salt_start: int = 0
     key_lookahead: int = 0
     starts: tuple = (0, 0)  # Where the adapter and the salt begin to count.
-    family: object = field(default_factory=object)  # Forks have the same.
+    family: object = field(default_factory=lambda: SimpleNamespace(has_forked=False))  # Forks have the same.
 
     def copy(self):
         return replace(self, tokens=self.tokens[:], media=self.media[:], unknown=self.unknown[:], prints=self.prints[:])

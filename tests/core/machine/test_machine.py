@@ -137,7 +137,8 @@ LOST_HITS = {
         "other blocks than it reads|was missed|was refused",
     ),
     "a window too long": (
-        *wrapped("cache.kinds.Window.first_position", lambda f, self, query: f(Window(self.size + 1), query)),
+        "cache.kinds.Window.__post_init__",
+        lambda self: object.__setattr__(self, "size", self.size + 1),
         "other blocks than it reads|was missed|was refused",
     ),
 }
@@ -219,10 +220,9 @@ def test_a_bug_in_recurrent_state_is_caught_by_its_shadow(bug):
         assert any(re.search("wrong state|is torn", fault_in(seed, suits)) for seed in range(2000))
 
 
-def in_place(method, self, state, *rest):
-    self.holders.stable_ids = False
-    method(self, state, *rest)
-    self.holders.stable_ids = True
+def without_stable_ids(method, self, *rest):
+    with patch.object(self.holders, "stable_ids", False):
+        return method(self, *rest)
 
 
 def without_marks(method, self, other, limit):
@@ -241,8 +241,10 @@ LIFECYCLE, SEQUENCE = "scheduling.lifecycle.Lifecycle", "scheduling.state.Sequen
 EMBEDDING_BUGS = {
     "a changed id not sent": (f"{SEQUENCE}._note_changed", never, "max_running", "worker's table"),
     "a table not sent again": (f"{SEQUENCE}.resend_table", never, "max_running", "worker's table"),
-    "duplicates merged": (*wrapped("scheduling.holder.BlockHolder._merge_duplicates", in_place), "appended", "stable id"),
-    "drafts' blocks given back": (*wrapped(f"{SEQUENCE}.drop_kv_from", in_place), "appended", "stable id"),
+    "duplicates merged": (
+        *wrapped("scheduling.holder.BlockHolder._merge_duplicates", without_stable_ids), "appended", "stable id"
+    ),
+    "drafts' blocks given back": (*wrapped(f"{SEQUENCE}.drop_kv_from", without_stable_ids), "appended", "stable id"),
     "no position computed again": (f"{LIFECYCLE}._prepare_append", never, "key_lookahead", "wrong KV"),
     "a changed next token unseen": (
         "scheduling.open_steps.OpenStep.outdated_by_truncation", lambda *args: (), "key_lookahead", "wrong KV"

@@ -223,9 +223,11 @@ class World(Embedder):
     def open_step(self, sequences, budget=None, counts=None, preempt=False, lookahead=0):
         if self.appended:
             self.appended.check()
+        self.allow_copies(sequences)
         before = {seq: (seq._state.is_admitted, seq.num_pending, seq.num_blocks) for seq in sequences}
         stats, in_flight = self.manager.stats(), bool(self.steps or (self.transfers and self.transfers.pending))
         holders = [seq for seq in self.live if seq._state.is_admitted]
+        candidates = [seq for seq in holders if seq.num_pending < len(seq)]
         self.indices = {seq: index for seq, index in self.indices.items() if seq in holders}
         hits, unwanted = self.survey_queue(sequences)
         owed = {seq: self.must_hit(self.live[seq], self.live[seq].hit_limit()) for seq in hits}
@@ -248,7 +250,7 @@ class World(Embedder):
         in_flight |= any(transfer.tables for transfer in self.incoming.values())
         caps = dict(zip(sequences, counts or [None] * len(sequences)))
         assert step.sequences == [seq for seq in sequences if seq in step.sequences]
-        sent_back = [seq for seq in unindexed if seq.num_pending == len(seq) and seq not in step.preempted]
+        sent_back = [seq for seq in unindexed if not seq._state.is_admitted and seq not in step.preempted]
         for seq in sequences:
             if seq in step.preempted or seq in sent_back:
                 assert (seq.num_blocks, seq.num_computed, seq.num_pending) == (0, 0, len(seq))
@@ -281,7 +283,7 @@ class World(Embedder):
                 assert first in step.sequences or is_excused, "the first did not get on"
         if step.preempted and eager and not before[eager[0]][0]:
             self.forced_entries.setdefault(eager[0], []).append(len(eager[0]))
-        self.check_victims(step, [seq for seq in sequences if seq in holders and seq not in receivers], preempt)
+        self.check_victims(step, [seq for seq in sequences if seq in candidates and seq not in receivers], preempt)
         assert self.manager.stats().preemptions == stats.preemptions + len(step.preempted) + len(sent_back)
         self.check_queue(step, hits, unwanted)
         self.check_evictions(stats, resumable)
@@ -449,6 +451,12 @@ class World(Embedder):
 
     def places_of(self, seq):
         return [(entry, entry.step.sequences.index(seq)) for entry in self.steps if seq in entry.step.sequences]
+
+    def allow_copies(self, sequences):
+        """A fork's last block stays shared for as long as an open step holds it for another."""
+        for seq in sequences:
+            if self.live[seq].family.has_forked and seq.num_blocks:
+                self.allow_new_ids(seq, len(seq) - seq.num_pending + self.key_lookahead)
 
     def allow_new_ids(self, seq, length):
         """`seq` goes on from `length`. Its ids may change if a block from there on is published or shared."""
@@ -645,7 +653,7 @@ class World(Embedder):
 
     def branch(self, seq):
         if len(self.live) < 10 and not self.is_refused(seq, seq.fork):
-            child = seq.fork()
+            child, self.live[seq].family.has_forked = seq.fork(), True
             self.allow_new_ids(seq, max(1, len(seq) - seq.num_pending))
             for entry, at in self.places_of(seq):  # An abort would take both back to the start of the step.
                 column = entry.step.positions[entry.step.query_start[at]] // self.size

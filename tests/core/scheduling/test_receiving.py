@@ -33,6 +33,16 @@ def test_the_last_token_is_computed_even_if_it_arrived():
         assert (step.positions.tolist(), step.ready, len(step.copies)) == ([7], [seq], 0)
 
 
+@pytest.mark.parametrize("key_lookahead, goes_on_at", [(0, 8), (1, 7)])
+def test_with_a_key_lookahead_the_sender_cannot_have_known_a_later_token(key_lookahead, goes_on_at):
+    manager = make(key_lookahead=key_lookahead)
+    with receiving(manager, ids(1, 8), 8) as seq:
+        seq.append(9)
+        seq.received(8)
+        assert hit(manager, ids(1, 10)) == goes_on_at // 4 * 4
+        assert run(manager, seq).positions[0] == goes_on_at
+
+
 def test_a_hit_can_leave_nothing_to_receive():
     manager = make(partial_hits=True)
     warm(manager, ids(1, 11))

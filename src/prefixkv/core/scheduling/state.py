@@ -25,8 +25,8 @@ from prefixkv.core.values.content import Content, outside_atomic, spans_within
 
 class SequenceState(BlockHolder):
     __slots__ = (
-        "__weakref__", "drafts", "has_unknown_drafts", "hit_length", "is_closed", "is_victim", "num_to_receive",
-        "placement", "row", "rows", "unknown_positions",
+        "__weakref__", "drafts", "has_unknown_drafts", "hit_length", "is_closed", "is_victim", "max_received",
+        "num_to_receive", "placement", "row", "rows", "unknown_positions",
     )  # fmt: skip
 
     def __init__(self, holders: Holders, content: Content, request: RequestInfo, publishes: bool) -> None:
@@ -38,6 +38,7 @@ class SequenceState(BlockHolder):
         self.unknown_positions: list[int] = []
         self.has_unknown_drafts = False  # From when it is given any until all of its tokens are known.
         self.num_to_receive = 0  # The tokens, from the start, whose KV another engine is to send.
+        self.max_received = 0  # With a key look-ahead, those whose next token was known when it asked.
         self.placement: Placement | None = None  # While it is admitted, if it leaves resume points.
         self.rows = rows = holders.rows
         self.row = row = rows.add()
@@ -95,7 +96,7 @@ class SequenceState(BlockHolder):
 
     def resume_position(self, num_received: int) -> int:
         """Find where it goes on if so many tokens have KV. As after a hit, it computes those whose logits it needs."""
-        position = min(num_received, self.num_known - 1, *(start for start, _ in self.drafts))
+        position = min(num_received, self.max_received, self.num_known - 1, *(start for start, _ in self.drafts))
         return outside_atomic(self.spans, position)
 
     def is_draft(self, position: int) -> bool:
@@ -168,6 +169,9 @@ class SequenceState(BlockHolder):
     def leave_fast_path(self) -> None:
         """Have the next plan decide on it, even if it only decodes."""
         self.rows.writable_end[self.row] = -1
+
+    def expect(self, num_tokens: int) -> None:
+        self.num_to_receive, self.max_received = num_tokens, self.num_keyed
 
     def finish_receiving(self, count: int) -> None:
         """Go on from the KV of its first `count` tokens, or from as much of that as it can resume with."""
