@@ -59,18 +59,19 @@ class Cached:
             for last in range(first_read(group, query) // size * size + size - 1, end, size)
         )
 
-    def can_restore(self, truth, prints, position):
+    def can_restore(self, truth, prints, position, lookahead):
         """Whether a checkpoint and the KV before it are cached, and fit in the pool beside the first step's blocks."""
         end = max([position + 1, *(b for a, b in truth.atomic_spans() if a == position)])
-        end = len(truth.tokens) if truth.drafts else end
+        end = (len(truth.tokens) if truth.drafts else end) + lookahead
         fits = count_blocks_read(self.groups, self.size, position, end) + self.checkpoint_blocks <= self.num_blocks
         return fits and prints[position - 1] in self.checkpoints and self.has_all_read(prints, position, position)
 
-    def longest_hit(self, truth, limit, partial=False):
+    def longest_hit(self, truth, limit, partial=False, lookahead=0):
         """The least that a request must reuse of its first `limit` tokens."""
         size, prints, spans = self.size, truth.fingerprints(limit).tolist(), truth.atomic_spans()
         if self.checkpoint_blocks:
-            return max((end for end in range(size, limit + 1, size) if self.can_restore(truth, prints, end)), default=0)
+            ends = range(size, limit + 1, size)
+            return max((end for end in ends if self.can_restore(truth, prints, end, lookahead)), default=0)
         # Some queries read no earlier block. The cache need still know a prefix only as far as it has a block of it.
         ends = range(size, limit + 1, size)
         known = max((e for e in ends for g in range(len(self.groups)) if (g, prints[e - 1]) in self.blocks), default=0)

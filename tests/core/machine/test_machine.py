@@ -213,7 +213,8 @@ def test_a_bug_in_recurrent_state_is_caught_by_its_shadow(bug):
 
     def suits(world):
         state = world.recurrent
-        return state and ("tier" not in bug or world.transfers) and ("rolled" not in bug or state.draft_states)
+        rolls_back = state and state.draft_states and world.size == 1 and world.caches  # Any position can be saved.
+        return state and ("tier" not in bug or world.transfers) and ("rolled" not in bug or rolls_back)
 
     target, replacement = WRONG_STATES[bug]
     with patch(f"prefixkv.core.{target}", replacement):

@@ -207,7 +207,7 @@ class World(Embedder):
         (truth := truth.copy()).restart(self.epochs)
         most = (len(truth.tokens) // self.size + 2) * len(self.groups)
         has_room = stats is not None and stats.num_blocks - stats.held_blocks >= most
-        return self.cached.longest_hit(truth, limit, partial=self.partial_hits and has_room)
+        return self.cached.longest_hit(truth, limit, self.partial_hits and has_room, self.lookahead)
 
     # Steps
 
