@@ -47,6 +47,9 @@ CASES = {
     "loads inside the step": connector(is_async=False),
     "the same, full and windowed": connector(is_async=False) | HYBRID,
     "async loads": connector(is_async=True),
+    "async loads and scheduling, a window": connector(is_async=True) | ASYNC | {"windows": (48,), "num_blocks": 28},
+    "async loads, a window in a tight pool": connector(is_async=True) | {"windows": (48,), "num_blocks": 14},
+    "MTP, a pool of one request": {"drafter": "mtp", "num_blocks": 21, "max_model_len": 320},
     "all at once": {"drafter": "mtp", "policy": "priority"} | connector(is_async=True) | HYBRID | ASYNC,
 }
 # Without these options of ours the worker must find wrong reads, or it proves nothing.
@@ -90,16 +93,17 @@ def serve(seed, num_blocks=44, windows=(None,), **options):
         if scheduler.requests and rng.random() < 0.02:
             scheduler.finish_requests(rng.choice(list(scheduler.requests)), RequestStatus.FINISHED_ABORTED)
         output = scheduler.schedule()
-        in_flight.append((output, result := worker.execute(output)))
+        worker.start_loads(output)
+        in_flight.append(output)
         while len(in_flight) > (is_async and bool(output.num_scheduled_tokens)):
-            scheduler.update_from_output(*in_flight.popleft())
+            scheduler.update_from_output(in_flight[0], result := worker.execute(in_flight.popleft()))
         if scheduler.num_spec_tokens and not is_async:
             scheduler.update_draft_token_ids(worker.take_drafts(result, scheduler.num_spec_tokens))
     else:
         raise RuntimeError("the scheduler is stuck")
     for request in requests:
         tokens = list(request.output_token_ids)
-        assert tokens == continuation(request.prompt_token_ids, request.lora_request, len(tokens)), "a wrong output"
+        assert tokens == continuation(request.prompt_token_ids, request.lora_request, len(tokens)), "tokens were lost"
     scheduler.kv_cache_manager.builder.abort()
     (ours := scheduler.kv_cache_manager.manager).check()
     assert ours.stats().held_blocks == ours.stats().open_sequences == 0, "a block or a sequence has leaked"
@@ -109,7 +113,7 @@ def serve(seed, num_blocks=44, windows=(None,), **options):
 def report(name, options, seeds):
     counts = sum((serve(seed, **options) for seed in range(seeds)), Counter())
     details = ", ".join(f"{count:,} {what}" for what, count in counts.items() if what != "wrong")
-    print(f"{name:34} {counts['wrong']:3} of {seeds * NUM_REQUESTS} requests misread  ({details})", flush=True)
+    print(f"{name:38} {counts['wrong']:3} of {seeds * NUM_REQUESTS} requests misread  ({details})", flush=True)
     return counts["wrong"]
 
 

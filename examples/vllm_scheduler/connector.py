@@ -19,6 +19,7 @@ class Load:
 @dataclass
 class Loads(KVConnectorMetadata):
     loads: list = field(default_factory=list)
+    tables: dict = field(default_factory=dict)  # By request, the blocks from which it would save the step's KV.
 
 
 class Connector(KVConnectorBase_V1, SupportsHMA):
@@ -40,6 +41,8 @@ class Connector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output):
         metadata, self.metadata = self.metadata, Loads()
+        state = scheduler_output.kv_connector_block_state
+        metadata.tables = {name: state.resolve_block_ids(name) for name in state.req_ids}
         return metadata
 
     def request_finished_all_groups(self, request, block_ids):

@@ -25,7 +25,13 @@ def install():
 
 
 def prompt_of(request):
-    media = [Media(f.mm_position.offset, f.mm_position.length, f.identifier) for f in request.mm_features or ()]
+    media = []
+    for place, name in sorted(((f.mm_position, f.identifier) for f in request.mm_features), key=lambda f: f[0].offset):
+        span = place.length and Media(place.offset, place.length, name)
+        if span and media and span.start < (end := media[-1].start + media[-1].length):  # As a video's audio does.
+            last, end = media.pop(), max(end, span.start + span.length)
+            span = Media(last.start, end - last.start, digest(repr(last), repr(span)))
+        media += [span] if span else []
     if request.prompt_embeds is not None:
         media = [Media(0, request.num_prompt_tokens, digest(request.prompt_embeds, repr(media)))]
     adapter = (lora := request.lora_request) and Adapter(lora.lora_name, lora.lora_path)
@@ -33,7 +39,7 @@ def prompt_of(request):
 
 
 class Manager(Reporting):
-    """A builder is always open. vLLM runs its steps in order, so each is committed as it is handed over."""
+    """A builder is always open, and the end of `schedule()` finishes it."""
 
     def __init__(self, kv_cache_config, max_model_len, hash_block_size, enable_caching, watermark, **options):
         groups, size = kv_cache_config.kv_cache_groups, hash_block_size
@@ -50,7 +56,9 @@ class Manager(Reporting):
             key_lookahead=options["num_hash_lookahead_tokens"],
         )
         self.builder, self.lookahead, self.groups = self.manager.begin_step(), 0, range(len(groups))
-        self.sequences, self.num_slots, self.loading = {}, {}, {}
+        self.sequences, self.num_slots, self.loading, self.steps = {}, {}, {}, []
+        self.num_local = sum(kind != Full() for kind in self.manager.groups)
+        self.chunk_blocks = self.num_local * -(-options["max_in_flight_tokens"] // size)
         self.max_columns, self.watermark = -(-max_model_len // size), int(watermark * kv_cache_config.num_blocks)
         self.prefix_cache_stats = PrefixCacheStats() if options["collect_stats"] else None
         self.empty_kv_cache_blocks = KVCacheBlocks(((),) * len(groups))
@@ -78,31 +86,38 @@ class Manager(Reporting):
         start, receives = num_new_computed_tokens + num_external_computed_tokens, options.get("delay_cache_blocks")
         loads_in_step = num_external_computed_tokens and not receives
         # A streaming request gains media later, and a load inside a step may leave out what no window reads.
-        store = not (request.resumable or (loads_in_step and set(self.manager.groups) != {Full()}))
+        store = not (request.resumable or (loads_in_step and self.num_local))
         try:
             seq = self.manager.open(prompt_of(request), max_cached=num_new_computed_tokens, store=store)
         except CapacityError:
             return None
         self.sequences[request.request_id] = seq
-        if receives:
+        if receives or (loads_in_step and self.num_local):
             seq.receive(start)
-        elif loads_in_step:
+        elif loads_in_step:  # It counts as computed by the step, so it is not published before that is handed over.
             self.loading[request] = start
         spare = options.get("reserved_blocks", 0) + self.watermark * options.get("has_scheduled_reqs", True)
         must_fit = spare or options.get("full_sequence_must_fit")
-        fits = not must_fit or self.manager.probe(seq).blocks_needed + spare <= self.get_num_free_blocks()
-        if fits and (self.builder.add(seq, 0) if receives else self.extend(request, seq, start + end)):
+        fits = not must_fit or self.count_needed(seq) + spare <= self.get_num_free_blocks()
+        if fits and (receives or (loads_in_step and self.num_local)):
+            fits = self.builder.add(seq, 0)
+            if not receives:
+                seq.received(start * fits)
+        if fits and (receives or self.extend(request, seq, start + end)):
             return self.empty_kv_cache_blocks  # The scheduler asks for its whole table.
         return self.free(request)
 
     def extend(self, request, seq, end):
         """Give it slots up to `end` and, past its prompt, to the end of that block. Returns the new blocks."""
         self.resolve(request, seq)
-        length, num_sent = len(seq), len(seq.block_ids())
+        start, length, num_sent = self.manager.probe(seq).num_cached, len(seq), len(seq.block_ids())
         if end >= length - seq.num_unknown:
             end += -(end + self.lookahead) % self.block_size
-            seq.append_unknown(max(0, end - length), draft=True)
-        if not self.builder.add(seq, end - self.manager.probe(seq).num_cached):
+        # vLLM wants no slot past the model's length, so its last tokens go into the look-ahead's.
+        least = start + (request.request_id not in self.num_slots)
+        last = max(least, min(end, self.max_columns * self.block_size - self.lookahead))
+        seq.append_unknown(max(0, last - length), draft=True)
+        if last > start and not self.builder.add(seq, last - start):
             return seq.truncate(length)
         self.num_slots[request.request_id] = end
         return self.get_blocks(request.request_id, num_sent) if num_sent else self.empty_kv_cache_blocks
@@ -122,10 +137,17 @@ class Manager(Reporting):
 
     def take_kv_cache_block_copies(self):
         """`schedule()` ends with this. There are no forks or partial hits, so nothing is copied."""
-        with self.builder.finish() as step:
-            step.append_unknown()
+        self.steps.append(self.builder.finish())
+        self.steps[-1].append_unknown()
+        # Steps run in order, so this one can publish now. But a connector may use what a window's commit releases.
+        self.commit(0 if self.num_local else 1)
         self.builder = self.manager.begin_step(self.lookahead)
         return [], []
+
+    def commit(self, count):
+        for step in self.steps[:count]:
+            step.commit()
+        del self.steps[:count]
 
     def cache_blocks(self, request, num_computed_tokens):
         if (seq := self.sequences.get(request.request_id)) is not None and seq.receiving is not None:
@@ -136,6 +158,7 @@ class Manager(Reporting):
 
     def take_events(self):
         """Each output ends with this. A load inside its step has failed if the scheduler has gone back before it."""
+        self.commit(1)
         if any(request.num_computed_tokens < end for request, end in self.loading.items()):
             self.evict_blocks(())
         return []
@@ -163,4 +186,8 @@ class Manager(Reporting):
             seq.close()
 
     def free(self, request):
+        if (
+            request.num_in_flight_tokens
+        ):  # The scheduler expects the blocks now, which it does only without a connector.
+            self.commit(len(self.steps))
         self.free_blocks(self.pop_blocks_for_free(request))

@@ -51,15 +51,17 @@ def _load_local(self, *arguments, _init, **options):
 configs.ModelConfig.__init__ = partialmethod(_load_local, _init=configs.ModelConfig.__init__)
 
 
-def make_scheduler(num_blocks, windows=(None,), drafter=None, connector=None, **scheduling):
+def make_scheduler(num_blocks, windows=(None,), drafter=None, connector=None, max_model_len=2048, **scheduling):
     """`drafter` is a method of speculation, `connector` a `KVTransferConfig`, and the rest is `SchedulerConfig`'s."""
-    model = configs.ModelConfig(model=WITH_MTP if drafter == "mtp" else PLAIN, dtype="float16", max_model_len=2048)
+    model = configs.ModelConfig(
+        model=WITH_MTP if drafter == "mtp" else PLAIN, dtype="float16", max_model_len=max_model_len
+    )
     targets = {"target_model_config": model, "target_parallel_config": configs.ParallelConfig()}
     method = targets if drafter == "mtp" else {"prompt_lookup_max": 3, "prompt_lookup_min": 1}
     scheduling = {"max_num_batched_tokens": 128, "max_num_seqs": 16, "async_scheduling": False} | scheduling
     config = configs.VllmConfig(
         model_config=model,
-        scheduler_config=configs.SchedulerConfig(max_model_len=2048, is_encoder_decoder=False, **scheduling),
+        scheduler_config=configs.SchedulerConfig(max_model_len=max_model_len, is_encoder_decoder=False, **scheduling),
         cache_config=configs.CacheConfig(block_size=BLOCK_SIZE, enable_prefix_caching=True),
         speculative_config=drafter and configs.SpeculativeConfig(method=drafter, num_speculative_tokens=3, **method),
         kv_transfer_config=connector,

@@ -1,4 +1,4 @@
-"""The calls of vLLM's `KVCacheManager` that decide nothing: statistics, other views of an answer, and idle hooks."""
+"""The calls of vLLM's `KVCacheManager` that change nothing: counts, other views of an answer, and idle hooks."""
 
 from vllm.v1.metrics.stats import PrefixCacheStats
 
@@ -14,7 +14,14 @@ class Reporting:
     def get_num_blocks_to_allocate(self, request_id, num_tokens, **_):
         seq, size = self.sequences.get(request_id, ()), self.block_size
         num_beyond = max(0, -len(seq) // size - -num_tokens // size) * len(self.groups)
-        return num_beyond + self.manager.probe(seq).blocks_needed if seq else num_beyond
+        return num_beyond + self.count_needed(seq) if seq else num_beyond
+
+    def count_needed(self, seq):
+        """A probe counts on chunks that shrink to fit a window, and the scheduler's do not."""
+        probe, size = self.manager.probe(seq), self.block_size
+        num_left = (-(-len(seq) // size) - max(len(seq.block_ids()), probe.num_cached // size)) * len(self.groups)
+        num_needed = max(probe.blocks_needed, min(num_left, probe.blocks_needed + self.chunk_blocks))
+        return min(num_needed, self.manager.num_blocks)
 
     def get_computed_blocks_for_connector(self, request, max_cache_hit_length=None):
         return *self.get_computed_blocks(request, max_cache_hit_length), False

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
+from connector import Loads
 from offline import BLOCK_SIZE
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
@@ -48,18 +49,23 @@ class Running:
 class Worker:
     def __init__(self, config, num_blocks, windows, seed):
         self.shift, self.lookahead = config.num_hash_lookahead_tokens, config.num_lookahead_tokens
+        self.max_length = config.model_config.max_model_len
         self.memory, self.windows = np.full(num_blocks * BLOCK_SIZE, JUNK), windows
         self.may_fail_in_step = windows == (None,) and not config.scheduler_config.async_scheduling
         self.random, self.running, self.loads = random.Random(seed), {}, []
-        self.misread, self.counts = set(), Counter()
+        self.misread, self.counts, self.report = set(), Counter(), KVConnectorOutput(finished_recving=set())
 
     def execute(self, output):
         self.update_tables(output)
-        report = self.load(output.kv_connector_metadata) if output.kv_connector_metadata else KVConnectorOutput()
-        reads, sampled = [], []
+        metadata = output.kv_connector_metadata or Loads()
+        self.land([load for load in metadata.loads if not load.is_async])
+        report, self.report, reads, sampled = self.report, KVConnectorOutput(finished_recving=set()), [], []
         for name, count in output.num_scheduled_tokens.items():
             drafts = output.scheduled_spec_decode_tokens.get(name, [])
-            new_tokens, request_reads = self.forward(request := self.running[name], count, drafts)
+            written = range((request := self.running[name]).num_computed, request.num_computed + count)
+            for own, saved in zip(request.tables, metadata.tables.get(name, ())):
+                assert (slots(own, written) == slots(saved, written)).all(), "a connector would save other blocks"
+            new_tokens, request_reads = self.forward(request, count, drafts)
             if report.invalid_block_ids.isdisjoint(request.tables[0]):
                 reads += [(name, *read) for read in request_reads]
             else:  # The scheduler discards this step's output.
@@ -86,7 +92,6 @@ class Worker:
             request.num_computed = min(request.num_computed, num_computed)
             for table, ids in zip(request.tables, new_ids or ()):
                 table += ids
-        assert not output.kv_cache_block_copies
 
     def forward(self, request, count, drafts):
         """Write the step's KV. Returns the sampled tokens, and the slots that are read with what they must hold."""
@@ -101,7 +106,7 @@ class Worker:
         request.num_computed = kept = min(end, len(tokens) - 1)
         values, reads = hashes(tokens, request.adapter)[self.shift :], []
         for group, (table, window) in enumerate(zip(request.tables, self.windows)):
-            written = slots(table, range(start, end + self.lookahead))
+            written = slots(table, range(start, min(end + self.lookahead, self.max_length)))
             assert written.min() >= BLOCK_SIZE, "a write to the null block"
             self.memory[written] = JUNK
             self.memory[written[: kept - start]] = values[start:kept] ^ group
@@ -117,12 +122,18 @@ class Worker:
         names = [name for name, tokens in zip(result.req_ids, result.sampled_token_ids) if tokens]
         return DraftTokenIds(names, [self.draft(self.running[name], count) for name in names])
 
-    def load(self, metadata):
-        """An async load lands some steps later, whatever has become of its request. One in four fails part way."""
-        self.loads += metadata.loads
-        report = KVConnectorOutput(finished_recving=set())
-        for load in [each for each in self.loads if not each.is_async or self.random.random() < 0.4]:
-            self.loads.remove(load)
+    def start_loads(self, output):
+        """An async load lands at any time, even before earlier steps have run, and whatever became of its request."""
+        if output.kv_connector_metadata:
+            self.loads += [load for load in output.kv_connector_metadata.loads if load.is_async]
+        due = [load for load in self.loads if self.random.random() < 0.4]
+        self.loads = [load for load in self.loads if load not in due]
+        self.land(due)
+
+    def land(self, loads):
+        """One in four fails part way."""
+        report = self.report
+        for load in loads:
             positions = np.array(load.positions)
             fails = (load.is_async or self.may_fail_in_step) and self.random.random() < 0.25
             num_arrived = self.random.randrange(len(positions)) if fails else len(positions)
@@ -142,4 +153,3 @@ class Worker:
             if load.is_async:
                 report.finished_recving.add(load.request_id)
             self.counts.update(loads=1, failed=fails)
-        return report

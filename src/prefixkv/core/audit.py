@@ -72,7 +72,7 @@ def _check_indices(parts: Parts, states: list[SequenceState]) -> None:
         if working is not None and state.is_admitted:
             has_state = state.index is not None or state in working.forks
             _require(
-                has_state or state in lifecycle.lost or parts.lifecycle.is_added(state),
+                has_state or state in lifecycle.lost or state in parts.holders.added,
                 "a sequence has no recurrent state",
             )
     if working is not None:
@@ -112,7 +112,7 @@ def _check_state(parts: Parts, state: SequenceState) -> None:
     if state in parts.queue.waiters:
         key = state.scope.key + state.key(0, limit := state.max_hit_length)
         _require(not state.is_admitted and parts.queue.waiters[state] == (key, limit), "the wait queue is stale")
-    is_in_step = parts.open_steps.containing(state) or parts.lifecycle.is_added(state)
+    is_in_step = parts.open_steps.containing(state) or state in parts.holders.added
     _require(num_computed == num_planned or is_in_step, "planned tokens are in no step")
     _require(state.is_receiving == (state in parts.lifecycle.receivers), "a transfer is not on record")
     in_row = rows.length[state.row], rows.last_token[state.row]

@@ -42,6 +42,9 @@ class StepBuilder:
         if state in builder.starts:
             raise InvalidValueError("the sequence was added already: remove it first")
         if type(n) is not int or not builder.add_in_place(state, n):
+            if state.is_receiving:
+                check_int("n", n, 0)
+                return False
             cost = builder.cost_of(state)
             if cost is not None and state.num_to_receive:
                 check_int("n, for a sequence that is to receive its KV first,", n, 0, 0)

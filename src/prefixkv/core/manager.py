@@ -217,15 +217,15 @@ class BlockManager:
         caps = None if counts is None else _read_counts(counts, passed)
         if type(preempt) is not bool:
             check_type("preempt", preempt, bool)
-        lookahead = self._begin_plan(lookahead)
+        lookahead, earlier_lookahead = self._begin_plan(lookahead), self._lifecycle.lookahead
         try:
             outcome = self._parts.scheduler.plan(batch, budget, caps, preempt, lookahead)
         except CapacityError as error:
+            self._lifecycle.lookahead = earlier_lookahead
             error.sequence = passed[batch.list_indices[error.sequence]]
             raise
         step = Step(self._lifecycle, passed, outcome)
-        if self._transfers is not None:
-            self._end_plan()
+        self._end_plan()
         return step
 
     def begin_step(self, lookahead: int = 0) -> StepBuilder:

@@ -22,7 +22,8 @@ class Sequence:
     """A prompt and what has been generated after it, from `BlockManager.open`. It closes on leaving a `with`.
 
     Once it is closed it can still be read, and calls that would change it raise `StateError`. If it is dropped
-    without `close()`, it raises a `ResourceWarning`, and its blocks come back at the next `plan` or `stats`.
+    without `close()`, it raises a `ResourceWarning`, and its blocks come back at the next `plan` or `stats`. But those
+    of a transfer come back only through `received`.
     """
 
     __slots__ = ("__weakref__", "_computed_at_close", "_lifecycle", "_receiver", "_state")
@@ -94,9 +95,12 @@ class Sequence:
 
     @property
     def receiving(self) -> range | None:
-        """The positions whose KV is awaited, from when they have blocks until `received`. A hit can leave none."""
-        state = self._receiver
-        if state is None or not state.is_receiving:
+        """The positions whose KV is awaited, while `block_ids` has the blocks for them. A hit can leave none.
+
+        It is `None` before a plan has let it in, and after `received`, `preempt` or `close`.
+        """
+        state = self._state
+        if state.is_closed or not state.is_receiving:
             return None
         return range(state.num_computed, max(state.num_computed, state.num_to_receive))
 
@@ -206,6 +210,8 @@ class Sequence:
         self.close()
 
     def __del__(self) -> None:
+        if self._receiver is not None and self._receiver.is_receiving:
+            warnings.warn("a sequence was dropped without received(), so its blocks stay held", ResourceWarning, 2)
         if not self._state.is_closed:
             # The collector can run inside a call to the manager, or on another thread, so only leave a note.
             self._lifecycle.abandoned.append(self._state)
@@ -229,7 +235,7 @@ class Sequence:
         state = self._open_state()
         if state.num_to_receive:
             raise StateError(f"cannot {action} a sequence that awaits a transfer: call received() first")
-        if self._lifecycle.is_added(state):
+        if state in self._lifecycle.holders.added:
             raise StateError(f"cannot {action} a sequence that is in an open builder: remove it, or finish first")
         return state
 

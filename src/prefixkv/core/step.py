@@ -140,16 +140,17 @@ class Step:
         """Do as `append` does, with tokens whose ids are still on the device."""
         self._check_may_append()
         for state in self._append(array("I", (0,)) * len(self.ready)).states:
-            state.unknown_positions.append(len(state.tokens) - 1)
+            state.mark_last_unknown()
 
     def resolve(self, tokens: TokensLike) -> None:
         """Give the id of the oldest unknown token of each of `ready`, before or after the commit. Skips as `append`.
 
+        That token is a draft, if there are unknown ones: then use the sequence's own `resolve`.
         Raises `InvalidValueError` if one has no unknown token, and `StateError` the second time or after an abort.
         """
         if self._resolved or self._open_step.status == "aborted":
             raise StateError("the step was resolved or aborted already: give further ids with Sequence.resolve")
-        ids, sequences = self._of_open(read_one_or_more(tokens), "a token"), self._of_open(self.ready, "")
+        ids, sequences = self._of_open(read_one_or_more(tokens), "a token"), self._open_ready()
         if not all(sequence._state.unknown_positions for sequence in sequences):
             raise InvalidValueError("a ready sequence has no unknown token: resolve follows append_unknown")
         self._resolved = True
@@ -163,9 +164,12 @@ class Step:
         `InvalidValueError` for a count above the number of drafts, and `StateError` if a sequence has gone on since.
         """
         self._check_may_append()
-        sequences, ids = self._of_open(self.ready, ""), self._of_open(read_one_or_more(tokens), "a token")
+        sequences, ids = self._open_ready(), self._of_open(read_one_or_more(tokens), "a token")
         kept = self._of_open(_read_list("counts", counts), "a count")
-        new = [] if drafts is None else list(map(read_tokens, self._of_open(_read_list("drafts", drafts), "drafts")))
+        rows = [] if drafts is None else self._of_open(_read_list("drafts", drafts), "drafts")
+        if not all(map(is_ordered, rows)):
+            raise InvalidTypeError(f"drafts needs a list of token ids for each ready sequence, not {describe(drafts)}")
+        new = list(map(read_tokens, rows))
         planned = dict(zip(self.sequences, self.layout.seq_lens.tolist()))
         lengths = [self._length_after(sequence, planned[sequence], count) for sequence, count in zip(sequences, kept)]
         for length, following in zip(lengths, new):
@@ -249,10 +253,13 @@ class Step:
         batch = step.batch
         if not batch.is_current or not len(ids) == len(self.ready) == len(batch.states):
             ids = array("I", self._of_open(ids, "a token"))
-            batch = Batch(self._lifecycle.holders.rows, [sequence._state for sequence in self._of_open(self.ready, "")])
+            batch = Batch(self._lifecycle.holders.rows, [sequence._state for sequence in self._open_ready()])
         self._appended = True
         self._lifecycle.append_sampled(step, batch, ids)
         return batch
+
+    def _open_ready(self) -> list[Sequence]:
+        return [sequence for sequence in self.ready if not sequence._state.is_closed]
 
     def _of_open(self, items: Iterable[_Item], what: str) -> list[_Item]:
         """Take an item for each of `ready`, or for each that is open, and return those of the latter."""
@@ -267,7 +274,7 @@ class Step:
         state, lifecycle = sequence._state, self._lifecycle
         steps = lifecycle.open_steps.steps
         is_in_later = any(state in later for later in steps[steps.index(self._open_step) + 1 :])
-        if len(state.tokens) > planned_length or is_in_later or lifecycle.is_added(state):
+        if len(state.tokens) > planned_length or is_in_later or state in lifecycle.holders.added:
             raise StateError("a sequence has more tokens, or is in a later step: use its truncate and resolve instead")
         num_drafts = state.count_last_drafts()
         return len(state.tokens) - num_drafts + check_int("a count of accepted drafts", num_kept, 0, num_drafts)

@@ -32,7 +32,8 @@ class Embedder:
     def build(self, rng):
         if len(self.steps) == 3:
             return
-        self.builder, self.added = self.manager.begin_step(lookahead := self.draw_lookahead(rng)), {}
+        self.builder = self.manager.begin_step(lookahead := self.draw_lookahead(rng))
+        self.added, self.ids_at_add = {}, {}
         with pytest.raises(StateError, match="builder is open"):
             self.manager.plan([])
         for action in rng.choices(list(WHILE_BUILDING), list(WHILE_BUILDING.values()), k=rng.randint(0, 12)):
@@ -49,6 +50,11 @@ class Embedder:
             added, self.added = self.added, {}
             assert step.sequences == list(added)
             assert step.positions.tolist() == [at for chunk, _ in added.values() for at in chunk]
+            for at, seq in enumerate(added):
+                for group, shown in enumerate(self.ids_at_add[seq]):
+                    first = first_read(self.groups[group], step.positions[step.query_start[at]]) // self.size
+                    columns = slice(first, -(-(step.seq_lens[at] + step.layout.lookahead) // self.size))
+                    assert step.block_tables(group)[at, columns].tolist() == shown[columns], "an id changed since add"
             self.check_states(step, dict.fromkeys(added), dict.fromkeys(added, (False,)))
             self.check_rows(step)
             self.start_step(step, {seq: num_shown for seq, (_, num_shown) in added.items()})
@@ -57,7 +63,7 @@ class Embedder:
     def end_builder(self):
         for seq in list(self.added):
             self.forget_added(seq)
-        self.builder = None
+        self.builder, self.ids_at_add = None, {}
 
     def forget_added(self, seq):
         num_shown = self.added.pop(seq)[1]
@@ -66,7 +72,7 @@ class Embedder:
 
     def note_removals(self):
         """Only a sequence that is closed, preempted or has to compute something again leaves by itself."""
-        for seq in [seq for seq in self.added if not self.manager._lifecycle.is_added(seq._state)]:
+        for seq in [seq for seq in self.added if seq._state not in self.manager._lifecycle.holders.added]:
             assert seq.closed or seq.num_pending == len(seq) or self.recurrent or self.key_lookahead
             self.forget_added(seq)
 
@@ -90,7 +96,9 @@ class Embedder:
                 assert self.snapshot(seq) == before, "a refused add changed something"
             return
         end = rng.choice([len(seq), len(seq), rng.randint(start + 1, len(seq))])
-        if any(first < end < last for first, last in seq._state.unsplittable_ranges()):
+        if seq.receiving is not None:
+            assert not self.builder.add(seq, end - start)
+        elif any(first < end < last for first, last in seq._state.unsplittable_ranges()):
             with pytest.raises(ValueError, match="inside the atomic span or drafts"):
                 self.builder.add(seq, end - start)
         elif self.builder.add(seq, end - start):
@@ -100,6 +108,7 @@ class Embedder:
             self.victims.discard(seq)
             assert seq.num_pending == len(seq) - end
             self.added[seq] = range(start, end), self.appended.show(seq) if self.appended else 0
+            self.ids_at_add[seq] = self.snapshot(seq)[-1]
             if rng.randint(0, 9) == 9:
                 self.builder.remove(seq)
                 self.forget_added(seq)
@@ -108,7 +117,7 @@ class Embedder:
             return
         else:
             most = (-(-(end + lookahead) // self.size) + 1) * len(self.groups) + self.device.checkpoint_blocks
-            must_wait = self.max_running or seq.receiving is not None or seq._state.awaits_ids or self.key_lookahead
+            must_wait = self.max_running or seq._state.awaits_ids or self.key_lookahead
             assert must_wait or before[1] + most > self.manager.num_blocks, "a sequence was refused that fits"
         assert self.snapshot(seq) == before, "a refused add changed something"
 
@@ -198,6 +207,8 @@ class Embedder:
                 assert transfer.first % self.size == 0
                 for kind, table in zip(self.groups, transfer.tables):
                     assert (table[first_read(kind, max(transfer.first, transfer.num_tokens)) // self.size :] >= 0).all()
+                if self.appended:
+                    self.appended.show(seq)
                 if self.spills:
                     self.carry_out_spills()
 
@@ -209,16 +220,17 @@ class Embedder:
         count = rng.choice([transfer.num_tokens, rng.randint(0, transfer.num_tokens)]) if transfer.tables else 0
         for group, table in enumerate(transfer.tables or ()):
             own = [block for block in table[transfer.first // self.size :].tolist() if block >= 0]
-            assert seq.receiving is not None and all(map(self.manager._tree.allocator.may_write, own)), (
-                "a block was not kept until the transfer ends"
-            )
+            assert all(map(self.manager._tree.allocator.may_write, own)), "a block was not kept until the transfer ends"
             values = np.full(len(table) * self.size, JUNK)
             values[:count] = transfer.prints[:count] ^ group
             for column in range(transfer.first // self.size, len(table)):
                 if table[column] >= 0:
                     self.device.pool[table[column]] = values[column * self.size :][: self.size]
         is_waiting = seq in self.live and seq._state.is_receiving
+        num_preemptions = self.manager.stats().preemptions
         seq.received(count)
+        if is_waiting and self.appended and not seq._state.is_admitted:
+            assert self.groups_are_local() and self.manager.stats().preemptions == num_preemptions + 1
         if is_waiting:
             truth = self.live[seq]
             truth.most_computed = max(truth.most_computed, seq.num_computed)

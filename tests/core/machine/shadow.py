@@ -159,7 +159,7 @@ class Device:
         assert len(pieces) == 1, "a checkpoint is torn"
         return pieces.item()
 
-    def crash(self, layout, has_reached_worker):
+    def crash(self, layout, has_reached_worker=True):
         """A forward that failed: all that it would have written holds anything."""
         if self.worker and has_reached_worker:
             self.worker.apply(layout)

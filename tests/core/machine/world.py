@@ -105,7 +105,7 @@ class World(Embedder):
         self.cached, self.num_removed = Cached(self.manager, self.device), 0
         self.forced_entries = WeakKeyDictionary()  # The lengths at which each preempted others to be admitted.
         self.victims = set()  # Those that `plan` preempted, and that hold nothing since.
-        self.builder, self.added, self.incoming = None, {}, {}
+        self.builder, self.added, self.incoming, self.had_duplicates = None, {}, {}, False
         self.has_spare_blocks = bool(self.lookahead or self.appended)
         self.releases_late = bool(self.key_lookahead)  # Whether passed blocks may be held for longer.
 
@@ -138,6 +138,7 @@ class World(Embedder):
 
     def survey_cache(self):
         """Nothing leaves the cache but what is counted as evicted or invalidated."""
+        self.had_duplicates |= bool(self.manager._parts.holders.duplicates)
         before, self.cached, stats = self.cached, Cached(self.manager, self.device), self.manager.stats()
         counted, self.num_removed = self.num_removed, stats.evicted_blocks + stats.invalidated_blocks
         assert len(before.blocks - self.cached.blocks) <= self.num_removed - counted, "a cached block vanished"
@@ -227,7 +228,8 @@ class World(Embedder):
         before = {seq: (seq._state.is_admitted, seq.num_pending, seq.num_blocks) for seq in sequences}
         stats, in_flight = self.manager.stats(), bool(self.steps or (self.transfers and self.transfers.pending))
         holders = [seq for seq in self.live if seq._state.is_admitted]
-        candidates = [seq for seq in holders if seq.num_pending < len(seq)]
+        unstarted = self.manager._lifecycle.unstarted
+        candidates = [seq for seq in holders if seq.num_pending < len(seq) or seq._state in unstarted]
         self.indices = {seq: index for seq, index in self.indices.items() if seq in holders}
         hits, unwanted = self.survey_queue(sequences)
         owed = {seq: self.must_hit(self.live[seq], self.live[seq].hit_limit()) for seq in hits}
@@ -484,8 +486,8 @@ class World(Embedder):
                     assert end <= len(truth.prints), "a token counts as computed that never ran"
                     is_published = cached.has_all_read(truth.fingerprints(end), before[seq], end)
                     # Duplicates give way under pressure, and are published again with the next block.
-                    is_excused = self.appended and self.manager.stats().evicted_blocks and end % self.size
-                    is_excused = is_excused or (self.appended and seq.num_computed == before[seq])
+                    is_between_blocks = end % self.size or seq.num_computed == before[seq]
+                    is_excused = self.had_duplicates and self.manager.stats().evicted_blocks and is_between_blocks
                     assert is_published or is_excused, "a computed block was not published"
 
     def decode(self, rng):
@@ -756,7 +758,7 @@ class World(Embedder):
             self.commit(rng)
             self.settle_transfers(rng)
             if not preempt and step and step.starved and not step.sequences:
-                next(seq for seq in reversed(self.live) if seq.num_pending < len(seq)).preempt()
+                next(seq for seq in reversed(self.live) if seq._state.is_admitted).preempt()
         assert not self.live, "livelock"
         self.settle_transfers(rng)
         assert self.manager.stats().held_blocks == 0, "a block leaked"

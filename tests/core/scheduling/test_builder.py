@@ -67,6 +67,19 @@ def test_what_leaves_the_builder_is_neither_run_nor_published(leave):
     assert (hit(manager, ids(1, 9)), hit(manager, ids(21, 25))) == (0, 4)
 
 
+def test_the_ids_of_an_added_sequence_stay_though_a_commit_finds_them_to_be_duplicates():
+    manager = make()
+    with manager.open(ids(1, 9)) as first, manager.open(ids(1, 9)) as second:
+        builder = manager.begin_step()
+        assert builder.add(first, 8) and builder.add(second, 8)
+        step, builder = builder.finish(), manager.begin_step()
+        assert builder.add(second, 1)
+        shown = second.block_ids().tolist()
+        step.commit()
+        with builder.finish() as step:
+            assert step.block_tables()[0].tolist() == shown and manager.stats().held_blocks == 5
+
+
 def test_removing_a_fork_puts_its_shared_tail_back():
     manager = make()
     with start(manager, ids(1, 6)) as parent, parent.fork() as child:

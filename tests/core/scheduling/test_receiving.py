@@ -57,11 +57,37 @@ def test_its_blocks_stay_held_until_the_other_side_has_stopped(end):
     manager = make(4)
     with receiving(manager, ids(1, 13), 12) as seq, manager.open(ids(21, 28)) as other:
         getattr(seq, end)()
+        assert seq.receiving is None  # `block_ids` no longer shows the transfer's blocks.
         step = run(manager, other, preempt=True)
         assert (step.waiting, step.starved, manager.stats().held_blocks) == ([other], [], 3)
         seq.received(8)
         assert (manager.stats().held_blocks, hit(manager, ids(1, 9))) == (0, 8)
         assert run(manager, other).ready == [other]
+
+
+def test_dropping_it_without_received_warns_even_if_it_is_closed():
+    with pytest.warns(ResourceWarning, match="without received"):
+        receiving(make(), ids(1, 9), 8).close()
+
+
+def test_stable_ids_outlast_a_failed_transfer_and_it_can_then_be_a_victim():
+    manager = make(5, stable_ids=True)
+    with start(manager, ids(21, 28)) as first, receiving(manager, ids(1, 12), 11) as seq:
+        shown = seq.block_ids().tolist()
+        seq.received(0)
+        step = manager.plan([seq])
+        assert (step.block_tables()[0].tolist(), step.positions.tolist()) == (shown, list(range(12)))
+        step.abort()
+        first.append(9)
+        assert seq.block_ids().tolist() == shown and run(manager, first, seq, preempt=True).preempted == [seq]
+
+
+def test_with_stable_ids_a_transfer_short_of_its_window_is_a_preemption():
+    manager = make(windows=(None, 4), stable_ids=True)
+    warm(manager, ids(1, 5))
+    with receiving(manager, ids(1, 21), 20) as seq:
+        seq.received(12)
+        assert (seq.num_blocks, manager.stats().preemptions) == (0, 1)
 
 
 def test_it_is_never_a_victim():
@@ -107,7 +133,7 @@ def test_the_builder_lets_it_in_with_no_tokens():
         with pytest.raises(InvalidValueError, match="receive its KV first"):
             builder.add(seq, 1)
         assert builder.add(seq, 0) and len(seq.block_ids()) == 2
-        assert not builder.add(other, 0) and not builder.add(seq, 1)
+        assert not builder.add(other, 0) and not builder.add(seq, 1) and not builder.add(seq, 0)
         seq.received(8)
         assert builder.add(seq, 1)
         with builder.finish() as step:

@@ -43,8 +43,10 @@ def test_lookahead_counts_towards_what_fits():
         step = run(manager, first, second, lookahead=1)
         assert (step.sequences, step.starved) == ([first], [second])
         first.append(9)
+        before = manager.probe(first)
         with pytest.raises(CapacityError, match="9 tokens and 4 look-ahead slots"):
             manager.plan([first], lookahead=4)
+        assert manager.probe(first) == before
 
 
 # The calls for all that are ready

@@ -121,6 +121,11 @@ def test_a_prompt_gives_them_back_and_compares_by_them():
     assert salted("x", 17) != salted("y", 17) and salted("x", 0) == Prompt(ids(1, 17), salt="x")
 
 
+def test_an_adapter_that_was_pickled_with_no_start_acts_from_the_first_token():
+    stored = b"cprefixkv\nAdapter\n)\x81(Va\nI1\nlb."  # Its state is the list ["a", 1].
+    assert pickle.loads(stored) == Adapter("a", 1) != pickle.loads(pickle.dumps(Adapter("a", 1, 5)))
+
+
 @pytest.mark.parametrize(
     "make_it, error, message",
     [

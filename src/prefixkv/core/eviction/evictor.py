@@ -168,7 +168,7 @@ class Evictor:
 
     def _unlock(self, num_lacking: int, suspended: list[Lease]) -> int:
         """Every node is locked. Make a waiter or else a lease unlock, or take what those on running paths wanted."""
-        if self._unlock_duplicates():  # With `stable_ids`, a sequence can lock blocks that it does not hold.
+        if self._unlock_duplicates():  # A sequence that kept its own copy of a block locks the other, unheld.
             return 0
         if self._queue.locked_for:
             node = self._queue.give_way()

@@ -25,7 +25,8 @@ class AdmissionCost(NamedTuple):
 
 def prompt_cost(tree: RadixTree, prompt: Content) -> AdmissionCost:
     """Find what a new request for `prompt` would reuse and need now."""
-    return admission_cost(tree, prompt, len(prompt.tokens) - 1, prompt.atomic_ranges(), tree.allocator.num_available)
+    available = tree.allocator.num_available
+    return admission_cost(tree, prompt, len(prompt.tokens) - 1, prompt.atomic_ranges(), available, 0, exact=True)
 
 
 def sequence_cost(state: SequenceState, available: int, lookahead: int, exact: bool = False) -> AdmissionCost:
@@ -42,8 +43,8 @@ def admission_cost(
     max_tokens: int,
     unsplittable: list[Range],
     available: int,
-    lookahead: int = 0,
-    exact: bool = True,
+    lookahead: int,
+    exact: bool,
 ) -> AdmissionCost:
     match, groups = match_prefix(tree, content, max_tokens, tree.partial_hits), tree.groups
     bound = groups.count_blocks(len(content.tokens) + lookahead) + groups.count

@@ -22,6 +22,7 @@ class Builder(Grants):
         self.starts: dict[SequenceState, int] = {}  # Those that were added, and where their chunks start.
         self._decided: dict[SequenceState, None] = {}  # Those of them that `add_in_place` did not take.
         self.is_abandoned = False
+        lifecycle.builder, lifecycle.holders.added = self, self.starts
 
     def add_in_place(self, state: SequenceState, count: int) -> bool:
         """Add it if it only goes on in blocks that are its own to write, as most do. Say whether it does."""
@@ -37,7 +38,7 @@ class Builder(Grants):
         return None if state.is_admitted else sequence_cost(state, self._tree.allocator.num_available, self._lookahead)
 
     def add(self, state: SequenceState, cost: AdmissionCost | None, start: int, end: int) -> bool:
-        if state in self._lifecycle.lost or state.num_to_receive or state.awaits_ids or self._lacks_index(state):
+        if state in self._lifecycle.lost or state.awaits_ids or self._lacks_index(state):
             return False
         if cost is None:
             must_copy = self._shared_tail(state, start) is not None
@@ -91,7 +92,8 @@ class Builder(Grants):
 
     def close(self) -> None:
         """Nothing more is added or removed."""
-        self._lifecycle.builder, self._available = None, self._tree.allocator.num_available
+        self._lifecycle.builder, self._lifecycle.holders.added = None, ()
+        self._available = self._tree.allocator.num_available
         for state in self._decided:
             self._note_run(state, self.starts[state], state.num_planned)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -39,8 +39,10 @@ class Holders:
     all: dict[BlockHolder, None] = field(default_factory=dict)
     rows: Rows = field(default_factory=Rows)
     table_changes: list[Change] = field(default_factory=list)
+    added: Container[BlockHolder] = ()
+    """Those in the open builder. The host may have read their ids, which must then stay as with `stable_ids`."""
     duplicates: dict[BlockHolder, int] = field(default_factory=dict)
-    """With `stable_ids`, those who kept their own copy of a published block, and the first column of one."""
+    """Those who kept their own copy of a published block, and the first column of one."""
 
     def unlock_duplicates(self) -> bool:
         """Make evictable what one holder locks without holding it, and say whether there was such a holder."""
@@ -146,7 +148,7 @@ class BlockHolder(Content):
         if own.ids != published.ids:
             mine, theirs = own.matrix(), published.matrix()
             is_duplicate = (mine != theirs) & (mine != HOLE) & (theirs != HOLE)
-            if not self.holders.stable_ids:
+            if not (self.holders.stable_ids or self in self.holders.added):
                 tree.allocator.hold(as_ints(theirs[is_duplicate]))
                 self.table.replace(first, BlockTable(groups, as_ints(np.where(is_duplicate, theirs, mine))))
                 self._note_changed(first)

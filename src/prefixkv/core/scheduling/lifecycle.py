@@ -18,7 +18,6 @@ from prefixkv.core.values.content import outside_atomic
 class OpenBuilder(Protocol):
     """A `Builder`, as the calls that are made while it is open see it."""
 
-    starts: dict[SequenceState, int]
     is_abandoned: bool
 
     def remove(self, state: SequenceState) -> None: ...
@@ -38,6 +37,8 @@ class Lifecycle:
         self.builder: OpenBuilder | None = None
         self.lookahead = 0  # Of the latest plan or builder. Each row's `writable_end` leaves room for it.
         self.receivers: dict[SequenceState, None] = {}  # Those whose blocks another engine may be writing.
+        # With `stable_ids`, those that kept their blocks though nothing arrived, until they have computed a token.
+        self.unstarted: dict[SequenceState, None] = {}
         # Those that cannot go on from where they stand. They go back to holding nothing once their open steps end.
         self.lost: dict[SequenceState, None] = {}
         self.states: WorkingStates | None = None
@@ -56,9 +57,6 @@ class Lifecycle:
         if lookahead > self.lookahead:
             self.holders.rows.writable_end.obj.fill(-1)
         self.lookahead = lookahead
-
-    def is_added(self, state: SequenceState) -> bool:
-        return self.builder is not None and state in self.builder.starts
 
     def commit(self, step: OpenStep) -> None:
         """End the oldest open step."""
@@ -103,11 +101,19 @@ class Lifecycle:
 
     def received(self, state: SequenceState, count: int) -> None:
         del self.receivers[state]
+        num_columns, is_stable = state.table.num_columns, self.holders.stable_ids
         state.finish_receiving(count)
-        if state.is_closed or not state.num_computed:
-            self.release(state)
         if state.is_closed:
+            self.release(state)
             state.retire()
+        elif is_stable and state.table.num_columns < num_columns:  # It has holes where it must now compute.
+            state.count_preemption()
+            self.release(state)
+        elif not state.num_computed:
+            if is_stable:
+                self.unstarted[state] = None
+            else:
+                self.release(state)
 
     def resolve(self, state: SequenceState, tokens: Ints) -> None:
         for each in self.open_steps.with_predecessors(state) if self.open_steps.deferred else (state,):
@@ -145,8 +151,10 @@ class Lifecycle:
             if parent in step.copies:
                 step.copies[child] = copy = step.copies[parent]
                 self._allocator.hold(copy.sources.ids)
+        if parent in self.unstarted:
+            self.unstarted[child] = None
         if parent in self.lost:
-            self._lose(child)
+            self.lost[child] = None
         if child.scope.lookahead and child.num_computed < child.num_planned == len(child.tokens):
             self._compute_again(child, child.num_planned - 1)  # The step computes that for its parent's next token.
         self.send_back_lost()
@@ -177,6 +185,7 @@ class Lifecycle:
                 self.states.release(state)
             self.indices.take_back(state)
         self.lost.pop(state, None)
+        self.unstarted.pop(state, None)
         state.release()
 
     def abort_abandoned(self) -> None:
@@ -217,17 +226,11 @@ class Lifecycle:
             for step in self.open_steps.steps:
                 step.clip(state, position)
             if not position or self.states is not None or state.has_released_for(position):
-                self._lose(state)
+                self.lost[state] = None
             state.drop_kv_from(position)
 
-    def _lose(self, state: SequenceState) -> None:
-        if self.states is not None:
-            self.states.lose(state)
-        else:
-            self.lost[state] = None
-
     def _leave_builder(self, state: SequenceState) -> None:
-        if self.builder is not None and state in self.builder.starts:
+        if self.builder is not None and state in self.holders.added:
             self.builder.remove(state)
 
     def _undo(self, step: OpenStep) -> None:

@@ -51,6 +51,11 @@ class Plan(Grants):
         receivers = self._batch.find(self._lifecycle.receivers) if self._lifecycle.receivers else None
         if receivers:
             starts[receivers] = ends[receivers] = 0  # As if they held nothing, so that none is taken as a victim.
+        if unstarted := self._lifecycle.unstarted:
+            for state in [state for state in unstarted if state.num_computed]:
+                del unstarted[state]
+            at_zero = [at for at in self._batch.find(unstarted) if not starts[at]]
+            starts[at_zero] = ends[at_zero] = 1  # As if they held a token, since they do hold blocks.
         for at in chain(undecided, (len(states),)):
             num_decoding = at - cursor
             if num_decoding >= self._budget or at >= self._stop:
@@ -149,7 +154,6 @@ class Plan(Grants):
         if (end := self._end_within_blocks(chunk, match.table.num_columns, blocks, unsplittable)) == start:
             return False
         self._give_hit(state, match, placement)
-        self.starts[at] = start
         self._run(at, state, start, end, must_copy)
         if (
             state.publishes
@@ -268,7 +272,7 @@ class Plan(Grants):
         self._note_run(state, start, end)
         self._budget -= end - start
         self.num_running += 1
-        self.ends[at] = end
+        self.starts[at], self.ends[at] = start, end
         if start + 1 < len(state.tokens):
             self.prefills.append(at)
 

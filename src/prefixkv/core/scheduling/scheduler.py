@@ -104,8 +104,7 @@ class Scheduler:
     def begin(self, lookahead: int) -> Builder:
         self._evictor.leases.expire()
         self._lifecycle.set_lookahead(lookahead)
-        self._lifecycle.builder = builder = Builder(self._lifecycle, self._evictor, self.fetcher)
-        return builder
+        return Builder(self._lifecycle, self._evictor, self.fetcher)
 
     def finish(self, builder: Builder) -> Outcome:
         builder.close()

@@ -184,7 +184,7 @@ class SequenceState(BlockHolder):
             self.placement.keep_possible(self.table)
         self._set_progress(position, position)
         self.drop_kv_from(position)
-        if position:
+        if position or self.table.ids:
             self.count_admission(len(self.tokens))
             self.advance()
 
@@ -277,6 +277,9 @@ class SequenceState(BlockHolder):
             self.drafts.append((start - 1, len(self.tokens)))
             self.has_unknown_drafts |= unknown
             self.rows.writable_end[self.row], self.rows.next_update_position[self.row] = -1, 0
+
+    def mark_last_unknown(self) -> None:
+        self.unknown_positions.append(len(self.tokens) - 1)
 
     def resolve(self, tokens: Ints) -> None:
         for position, token in zip(self.unknown_positions, tokens):

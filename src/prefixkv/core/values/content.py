@@ -22,10 +22,12 @@ class Mark(NamedTuple):
     position: int
     key: bytes
     dependency: Dependency
+    start: int
+    """Where it acts from. `position` is earlier if that is inside an atomic span."""
 
     @classmethod
-    def of(cls, position: int, dependency: Dependency, *fields: object) -> Mark:
-        return cls(position, _NO_TOKEN + digest(*dependency, position, *fields), dependency)
+    def of(cls, position: int, start: int, dependency: Dependency, version: object = None) -> Mark:
+        return cls(position, _NO_TOKEN + digest(*dependency, version, position, start), dependency, start)
 
 
 class Scope(NamedTuple):

@@ -17,7 +17,7 @@ from prefixkv.errors import InvalidTypeError, InvalidValueError
 _PLAIN = Scope.of(None, None, None)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Adapter:
     """A LoRA adapter: its ID, and what tells one load of it from the next, such as `digest(weights)`.
 
@@ -33,6 +33,13 @@ class Adapter:
         object.__setattr__(self, "name", check_name("an adapter's name", self.name, str))
         object.__setattr__(self, "version", check_name("an adapter's version", self.version, str, bytes))
         object.__setattr__(self, "start", check_int("an adapter's start", self.start, 0, MAX_TOKENS))
+
+    def __getstate__(self) -> list[object]:
+        return [self.name, self.version, self.start]
+
+    def __setstate__(self, state: list[object]) -> None:
+        """A stored one may have no `start`."""
+        vars(self).update(zip(("name", "version", "start"), state))
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +73,7 @@ class Prompt:
     `InvalidValueError` for bad tokens, and for a span that leaves the prompt or overlaps another.
     """
 
-    __slots__ = ("_adapter", "_content", "_salt_start")
+    __slots__ = ("_content",)
 
     def __init__(
         self,
@@ -86,7 +93,7 @@ class Prompt:
                 raise InvalidValueError("salt_start says where the salt starts to count, so it needs a salt")
         spans = () if type(media) is tuple and not media else _read_spans(media, ids)
         scope = _PLAIN if adapter is None and salt is None else _read_scope(adapter, salt, salt_start, spans)
-        self._content, self._adapter, self._salt_start = Content(scope, ids, spans), adapter, salt_start
+        self._content = Content(scope, ids, spans)
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -96,7 +103,9 @@ class Prompt:
     @property
     def adapter(self) -> Adapter | None:
         """The adapter, if any."""
-        return self._adapter
+        scope = self._content.scope
+        start = mark.start if (mark := scope.mark_of("adapter")) else 0
+        return None if scope.adapter is None or scope.version is None else Adapter(scope.adapter, scope.version, start)
 
     @property
     def media(self) -> tuple[Media, ...]:
@@ -111,7 +120,7 @@ class Prompt:
     @property
     def salt_start(self) -> int:
         """How many tokens, from the start, are shared between salts."""
-        return self._salt_start
+        return self._content.scope.start_of("salt")
 
     def __len__(self) -> int:
         return len(self._content.tokens)
@@ -149,9 +158,9 @@ def _read_scope(adapter: Adapter | None, salt: str | bytes | None, salt_start: i
     name, version, start = (None, None, 0) if adapter is None else (adapter.name, adapter.version, adapter.start)
     marks, salt_start = [], outside_atomic(spans, salt_start)
     if start:  # Two starts in one atomic span give different KV, so the key has the exact one.
-        marks.append(Mark.of(outside_atomic(spans, start), ("adapter", name), version, start))
+        marks.append(Mark.of(outside_atomic(spans, start), start, ("adapter", name), version))
     if salt_start:
-        marks.append(Mark.of(salt_start, ("salt", salt)))
+        marks.append(Mark.of(salt_start, salt_start, ("salt", salt)))
     root = Scope.of(None if start else name, None if start else version, None if salt_start else salt)
     return Scope(root.key, name, version, salt, tuple(marks)) if marks else root
 
