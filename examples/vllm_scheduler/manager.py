@@ -84,25 +84,23 @@ class Manager(Reporting):
 
     def admit(self, request, end, num_new_computed_tokens=0, num_external_computed_tokens=0, **options):
         start, receives = num_new_computed_tokens + num_external_computed_tokens, options.get("delay_cache_blocks")
-        loads_in_step = num_external_computed_tokens and not receives
-        # A streaming request gains media later, and a load inside a step may leave out what no window reads.
-        store = not (request.resumable or (loads_in_step and self.num_local))
+        # A load inside the step counts as computed by it. But one that leaves out what windows have passed is received.
+        receives_now = num_external_computed_tokens and not receives and self.num_local
+        store = not (receives_now or request.resumable)  # A streaming request may gain media.
         try:
             seq = self.manager.open(prompt_of(request), max_cached=num_new_computed_tokens, store=store)
         except CapacityError:
             return None
         self.sequences[request.request_id] = seq
-        if receives or (loads_in_step and self.num_local):
+        if receives or receives_now:
             seq.receive(start)
-        elif loads_in_step:  # It counts as computed by the step, so it is not published before that is handed over.
+        elif num_external_computed_tokens:
             self.loading[request] = start
         spare = options.get("reserved_blocks", 0) + self.watermark * options.get("has_scheduled_reqs", True)
         must_fit = spare or options.get("full_sequence_must_fit")
         fits = not must_fit or self.count_needed(seq) + spare <= self.get_num_free_blocks()
-        if fits and (receives or (loads_in_step and self.num_local)):
-            fits = self.builder.add(seq, 0)
-            if not receives:
-                seq.received(start * fits)
+        if fits and (receives or receives_now) and (fits := self.builder.add(seq, 0)) and receives_now:
+            seq.received(start)
         if fits and (receives or self.extend(request, seq, start + end)):
             return self.empty_kv_cache_blocks  # The scheduler asks for its whole table.
         return self.free(request)
@@ -186,8 +184,6 @@ class Manager(Reporting):
             seq.close()
 
     def free(self, request):
-        if (
-            request.num_in_flight_tokens
-        ):  # The scheduler expects the blocks now, which it does only without a connector.
+        if request.num_in_flight_tokens:  # The scheduler wants the blocks now, so no connector is loading.
             self.commit(len(self.steps))
         self.free_blocks(self.pop_blocks_for_free(request))

@@ -118,11 +118,12 @@ def _check_state(parts: Parts, state: SequenceState) -> None:
     in_row = rows.length[state.row], rows.last_token[state.row]
     _require(in_row == (len(state.tokens), state.tokens[-1]), "a sequence's row is stale")
     _require(len(table.ids) >= table.groups.count_blocks(num_planned), "a table does not fit its sequence")
-    spare = table.columns(num_used := table.groups.count_columns(num_planned), table.num_columns).blocks()
+    spare = table.columns(table.groups.count_columns(num_planned), table.num_columns).blocks()
     _require(all(map(parts.tree.allocator.may_write, spare)), "a block that a sequence keeps for later is shared")
-    for group, kind in enumerate(() if state.is_closed or state in parts.lifecycle.lost else table.groups.kinds):
-        ids = table.group(group, kind.first_position(num_computed) // size, num_used if state.is_receiving else None)
-        _require(HOLE not in ids, "a sequence lacks a block that it reads")
+    may_run = not (state.is_closed or state.is_receiving or state in parts.lifecycle.lost)
+    for group, kind in enumerate(table.groups.kinds if may_run else ()):
+        first = kind.first_position(num_computed) // size
+        _require(HOLE not in table.group(group, first), "a sequence lacks a block that it reads")
     for node in state.last_node.path_after(0) if state.last_node else ():
         end, own = node.end_column * size, table.columns(node.start_column, node.end_column)
         _require(end <= min(num_computed, state.num_keyed), "an unfinished block is locked")

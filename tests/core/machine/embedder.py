@@ -85,8 +85,7 @@ class Embedder:
             return
         self.survey_cache()
         start, before = self.manager.probe(seq).num_cached, self.snapshot(seq)
-        may_miss = was_admitted or (seq in self.incoming and self.groups_are_local())  # It needs two windows at once.
-        assert may_miss or start >= self.must_hit(truth, truth.hit_limit()), "a cached prefix was missed"
+        assert was_admitted or start >= self.must_hit(truth, truth.hit_limit()), "a cached prefix was missed"
         self.allow_copies([seq])
         if seq._state.num_to_receive and not was_admitted:
             if self.builder.add(seq, 0):

@@ -127,9 +127,9 @@ class World(Embedder):
                 assert seq.index is None, "a sequence that holds nothing has an index"
                 self.indices.pop(seq, None)
             assert seq.index == self.indices.get(seq), "a sequence's index changed"
-            if seq.num_blocks:
+            if seq.num_blocks and seq.receiving is None:
                 reads = count_blocks_read(self.groups, self.size, seq.num_computed, len(seq) - seq.num_pending)
-                may_hold_more = self.has_spare_blocks or self.releases_late or seq.receiving is not None
+                may_hold_more = self.has_spare_blocks or self.releases_late
                 is_lost = seq._state in self.manager._lifecycle.lost and self.key_lookahead
                 is_right = seq.num_blocks == reads or (may_hold_more and seq.num_blocks > reads) or is_lost
                 assert is_right, "a sequence holds other blocks than it reads"
@@ -257,7 +257,7 @@ class World(Embedder):
             if seq in step.preempted or seq in sent_back:
                 assert (seq.num_blocks, seq.num_computed, seq.num_pending) == (0, 0, len(seq))
             elif seq in receivers and not before[seq][0]:
-                assert seq.num_computed >= owed[seq] or self.is_load_evicting(stats) or self.groups_are_local()
+                assert seq.num_computed >= owed[seq] or self.is_load_evicting(stats), "a cached prefix was missed"
             elif seq not in step.sequences:
                 assert (seq._state.is_admitted, seq.num_pending, seq.num_blocks) == before[seq]
             elif not before[seq][0]:

@@ -110,6 +110,16 @@ def test_a_window_takes_only_the_blocks_that_will_be_read(count, goes_on_at):
         assert run(manager, seq).positions[0] == goes_on_at
 
 
+@pytest.mark.parametrize("count, goes_on_at", [(24, 24), (12, 0)])
+def test_a_hit_stands_in_a_pool_with_no_room_for_two_windows(count, goes_on_at):
+    manager = make(3, windows=(8,))
+    warm(manager, ids(1, 9))
+    with receiving(manager, ids(1, 25), 24) as seq:
+        assert seq.receiving == range(8, 24)
+        seq.received(count)
+        assert seq.num_computed == goes_on_at and run(manager, seq).sequences == [seq]
+
+
 def test_a_transfer_that_ends_inside_an_atomic_span_counts_up_to_its_start():
     manager = make()
     with receiving(manager, Prompt([*ids(1, 5), *[P] * 6, 6], media=[Media(5, 6, b"a", atomic=True)]), 11) as seq:

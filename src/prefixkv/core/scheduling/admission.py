@@ -32,7 +32,7 @@ def prompt_cost(tree: RadixTree, prompt: Content) -> AdmissionCost:
 def sequence_cost(state: SequenceState, available: int, lookahead: int, exact: bool = False) -> AdmissionCost:
     """Find its best match and the cost. If there is clearly room, that is only an upper bound, unless `exact`."""
     if state.num_to_receive:
-        return _receiver_cost(state, state.max_hit_length)
+        return _receiver_cost(state)
     tree, unsplittable = state.holders.tree, state.unsplittable_ranges()
     return admission_cost(tree, state, state.max_hit_length, unsplittable, available, lookahead, exact)
 
@@ -88,18 +88,22 @@ def columns_to_receive(state: SequenceState, match: PrefixMatch) -> BlockTable:
     groups, first = state.table.groups, match.table.num_columns
     num_columns = max(first, groups.count_columns(state.num_to_receive))
     table = BlockTable(groups, array("i", (0,)) * (num_columns * groups.count))
-    for passed in groups.passed_between(0, state.resume_position(state.num_to_receive)):
-        table.punch(*passed)
+    _punch_passed(table, state)
     return table.columns(first, num_columns)
 
 
-def _receiver_cost(state: SequenceState, max_tokens: int) -> AdmissionCost:
+def _punch_passed(table: BlockTable, receiver: SequenceState) -> None:
+    for passed in table.groups.passed_between(0, receiver.resume_position(receiver.num_to_receive)):
+        table.punch(*passed)
+
+
+def _receiver_cost(state: SequenceState) -> AdmissionCost:
     """Its hit is never partial, since no step would copy the last block before the transfer writes to it."""
     tree = state.holders.tree
-    match = match_prefix(tree, state, max_tokens, False)
+    match = match_prefix(tree, state, state.max_hit_length, False)
     num_new = len(columns_to_receive(state, match).blocks())
-    if match.num_tokens and len(match.table.blocks()) + num_new > tree.allocator.num_blocks:
-        return _receiver_cost(state, 0)  # The pool has no room for a window at each end of the transfer.
+    if len(match.table.blocks()) + num_new > tree.allocator.num_blocks:
+        _punch_passed(match.table, state)  # The hit's own window only serves if the transfer fails.
     cost = _count(tree, state, match, state.unsplittable_ranges(), 0)
     peak = max(cost.peak_blocks, cost.unheld_blocks + num_new)
     return AdmissionCost(match, cost.unheld_blocks, peak, peak)

@@ -178,8 +178,10 @@ class SequenceState(BlockHolder):
         hit, position, size = self.num_computed, self.resume_position(count), self.table.groups.block_size
         if position > hit and not self.table.has_blocks_for(position):
             position = last_resumable_column(self, self.table, position // size) * size
-        position, self.num_to_receive = max(hit, position), 0
-        self.holders.counters.received_tokens += position - hit
+        if position <= hit:
+            position = hit if self.table.has_blocks_for(hit) else 0
+        self.holders.counters.received_tokens += max(0, position - hit)
+        self.num_to_receive = 0
         if self.placement is not None:
             self.placement.keep_possible(self.table)
         self._set_progress(position, position)
