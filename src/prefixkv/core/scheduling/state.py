@@ -67,7 +67,7 @@ class SequenceState(BlockHolder):
 
     @property
     def num_blocks(self) -> int:
-        if self.num_to_receive:
+        if self.num_to_receive or self.num_planned < self.released_position:  # Its holes are not just the passed.
             return len(self.table.blocks())
         return len(self.table.ids) - self.table.groups.count_passed(self.released_position)
 
