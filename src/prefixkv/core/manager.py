@@ -104,14 +104,22 @@ class BlockManager:
         check_type("partial_hits", partial_hits, bool)
         check_type("prefix_cache", prefix_cache, bool)
         check_type("stable_ids", stable_ids, bool)
-        self._key_lookahead = check_int("key_lookahead", key_lookahead, 0, 1)
+        self._key_lookahead = key_lookahead = check_int("key_lookahead", key_lookahead, 0, 1)
         if not callable(clock):
             raise InvalidTypeError(f"clock must be a function that returns seconds, not {describe(clock)}")
         blocks_per_column = len(kinds) or 1
         policy = choose_policy(eviction, recurrent.blocks * block_size // blocks_per_column if recurrent else 0)
         policy.start(num_blocks // blocks_per_column * block_size, block_size)
         self._tree = RadixTree(Groups(block_size, kinds, recurrent), num_blocks, policy, partial_hits and not recurrent)
-        self._parts = Parts(model, self._tree, clock, max_running, use_cache=prefix_cache, stable_ids=stable_ids)
+        self._parts = Parts(
+            model,
+            self._tree,
+            clock,
+            max_running,
+            use_cache=prefix_cache,
+            stable_ids=stable_ids,
+            key_lookahead=key_lookahead,
+        )
         self._lifecycle = self._parts.lifecycle
         self._transfers: Transfers | None = None
         self._events: Events | None = None

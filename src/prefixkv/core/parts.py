@@ -28,6 +28,7 @@ class Parts:
         *,
         use_cache: bool,
         stable_ids: bool,
+        key_lookahead: int,
     ) -> None:
         self.model = model
         self.tree = tree
@@ -42,5 +43,5 @@ class Parts:
         self.evictor = Evictor(
             tree, self.leases, self.queue, points, holders.last_nodes, holders.unlock_duplicates, self.counters
         )
-        self.lifecycle = Lifecycle(self.holders, self.open_steps, max_running)
+        self.lifecycle = Lifecycle(self.holders, self.open_steps, max_running, key_lookahead)
         self.scheduler = Scheduler(self.lifecycle, self.evictor)

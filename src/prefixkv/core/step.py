@@ -243,8 +243,8 @@ class Step:
             raise StateError(f"cannot {action} a step that is {self._open_step.status}: plan a new one")
 
     def _check_may_append(self) -> None:
-        self._check_open("append to")
-        if self._appended:
+        if self._appended or self._open_step.status != "open":
+            self._check_open("append to")
             raise StateError("step.append was called already: add further tokens with Sequence.append")
 
     def _append(self, ids: Ints) -> Batch:
@@ -255,7 +255,10 @@ class Step:
             ids = array("I", self._of_open(ids, "a token"))
             batch = Batch(self._lifecycle.holders.rows, [sequence._state for sequence in self._open_ready()])
         self._appended = True
-        self._lifecycle.append_sampled(step, batch, ids)
+        if self._lifecycle.key_lookahead:
+            for state in batch.states:
+                self._lifecycle.prepare_append(state)
+        step.append_sampled(batch, ids)
         return batch
 
     def _open_ready(self) -> list[Sequence]:

@@ -246,7 +246,7 @@ EMBEDDING_BUGS = {
         *wrapped("scheduling.holder.BlockHolder._merge_duplicates", without_stable_ids), "appended", "stable id"
     ),
     "drafts' blocks given back": (*wrapped(f"{SEQUENCE}.drop_kv_from", without_stable_ids), "appended", "stable id"),
-    "no position computed again": (f"{LIFECYCLE}._prepare_append", never, "key_lookahead", "wrong KV"),
+    "no position computed again": (f"{LIFECYCLE}.prepare_append", never, "key_lookahead", "wrong KV"),
     "a changed next token unseen": (
         "scheduling.open_steps.OpenStep.outdated_by_truncation", lambda *args: (), "key_lookahead", "wrong KV"
     ),

@@ -130,11 +130,11 @@ class RadixTree:
         `table` may become part of the tree, so the caller must not use it again.
         """
         size, column, scope = self.groups.block_size, last.end_column, content.scope
-        start, stop = column * size, end + scope.lookahead
+        start, stop = column * size, end + (lookahead := scope.lookahead)
         spans = content.spans and spans_within(content.spans, start, stop)
-        if last.lock_count == 1 and column and not (last.children or end % size) and last.scope.marks == scope.marks:
+        if last.lock_count == 1 and column and not (last.children or end % size) and last.scope == scope:
             node = last
-            node.tokens += content.tokens[start + scope.lookahead : stop]
+            node.tokens += content.tokens[start + lookahead : stop]
             node.table.extend(table.ids)
             node.end_column = end // size
             if spans:

@@ -30,7 +30,8 @@ class OpenBuilder(Protocol):
 class Lifecycle:
     """`Sequence` and `Step` have checked the arguments, so nothing here refuses."""
 
-    def __init__(self, holders: Holders, open_steps: OpenSteps, max_running: int | None) -> None:
+    def __init__(self, holders: Holders, open_steps: OpenSteps, max_running: int | None, key_lookahead: int) -> None:
+        self.key_lookahead = key_lookahead
         self.holders = holders
         self.open_steps = open_steps
         self.indices = None if max_running is None else Indices(max_running)
@@ -89,15 +90,15 @@ class Lifecycle:
         self.send_back_lost()
 
     def append(self, state: SequenceState, tokens: Ints, draft: bool = False, unknown: bool = False) -> None:
-        if state.scope.lookahead and tokens:
-            self._prepare_append(state)
+        if self.key_lookahead and tokens:
+            self.prepare_append(state)
         state.append(tokens, draft, unknown)
 
-    def append_sampled(self, step: OpenStep, batch: Batch, tokens: Ints) -> None:
-        if batch.states and batch.states[0].scope.lookahead:
-            for state in batch.states:
-                self._prepare_append(state)
-        step.append_sampled(batch, tokens)
+    def prepare_append(self, state: SequenceState) -> None:
+        """With a key look-ahead, a position that was committed and has no token after it is computed again."""
+        if state.num_computed == len(state.tokens):
+            self._compute_again(state, len(state.tokens) - 1)
+            self.send_back_lost()
 
     def received(self, state: SequenceState, count: int) -> None:
         del self.receivers[state]
@@ -155,7 +156,7 @@ class Lifecycle:
             self.unstarted[child] = None
         if parent in self.lost:
             self.lost[child] = None
-        if child.scope.lookahead and child.num_computed < child.num_planned == len(child.tokens):
+        if self.key_lookahead and child.num_computed < child.num_planned == len(child.tokens):
             self._compute_again(child, child.num_planned - 1)  # The step computes that for its parent's next token.
         self.send_back_lost()
         return child
@@ -202,7 +203,7 @@ class Lifecycle:
         """If it was preempted inside a step, that step must not publish the dropped tokens either."""
         for each in self.open_steps.with_predecessors(state):
             if each is state or length < len(each.tokens):
-                steps = self.open_steps.containing(each) if each.scope.lookahead else ()
+                steps = self.open_steps.containing(each) if self.key_lookahead else ()
                 outdated = [pair for step in steps for pair in step.outdated_by_truncation(each, length)]
                 for step in self.open_steps.steps:
                     step.clip(each, length)
@@ -212,12 +213,6 @@ class Lifecycle:
                 each.truncate(length)
                 for other, position in outdated:
                     self._compute_again(other, position)
-
-    def _prepare_append(self, state: SequenceState) -> None:
-        """With a key look-ahead, a position that was committed and has no token after it is computed again."""
-        if state.num_computed == len(state.tokens):
-            self._compute_again(state, len(state.tokens) - 1)
-            self.send_back_lost()
 
     def _compute_again(self, state: SequenceState, position: int) -> None:
         """Make its tokens from `position` on pending, since that position's KV is for another next token."""
