@@ -25,7 +25,7 @@ from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 RUNNING, ROUNDS, STEPS = 256, 20, 16
 CASES = {
@@ -76,6 +76,15 @@ class Server:
         return seconds / STEPS
 
 
+def without_allocation():
+    """Return a server whose manager does nothing once all run. That is the least that a step can take."""
+    server = Server(Manager)
+    manager = server.scheduler.kv_cache_manager
+    manager.allocate_slots = lambda *arguments, **options: manager.empty_kv_cache_blocks
+    manager.take_kv_cache_block_copies = lambda: ([], [])
+    return server
+
+
 def main():
     logging.disable(logging.WARNING)
     print("| Step | vLLM's manager | prefixkv | Ratio |\n|---|---|---|---|")
@@ -84,8 +93,10 @@ def main():
         rounds = [[server.time_steps() for server in servers] for _ in range(ROUNDS)]
         theirs, ours = (statistics.median(times) * 1e3 for times in zip(*rounds))
         print(f"| {name} | {theirs:.2f} ms | {ours:.2f} ms | {statistics.median(a / b for a, b in rounds):.2f} |")
-        servers[1].scheduler.finish_requests(None, servers[1].scheduler.running[0].status.FINISHED_ABORTED)
+        servers[1].scheduler.finish_requests(None, RequestStatus.FINISHED_ABORTED)
         servers[1].scheduler.kv_cache_manager.builder.abort()
+    idle = without_allocation()
+    print(f"Decode with no allocation: {statistics.median(idle.time_steps() for _ in range(ROUNDS)) * 1e3:.2f} ms")
 
 
 if __name__ == "__main__":
