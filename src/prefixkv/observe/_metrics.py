@@ -33,6 +33,7 @@ _COUNTERS = {
     "merged_blocks": "Blocks that were computed twice.",
     "copied_blocks": "Blocks copied before a write.",
     "loaded_blocks": "Blocks that arrived from a tier.",
+    "received_tokens": "Tokens whose KV came from another engine.",
     "saved_checkpoints": "Recurrent states that were saved.",
     "restored_checkpoints": "Recurrent states that were loaded for a hit.",
 }

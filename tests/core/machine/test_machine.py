@@ -232,8 +232,8 @@ def without_marks(method, self, other, limit):
 
 
 def release_at_once(method, self, state):
-    self.receivers.pop(state, None)
-    state.num_to_receive *= not state.is_admitted
+    if state.is_receiving:
+        self.holders.tree.allocator.release(state.rewind(state.num_computed, 0))
     method(self, state)
 
 
