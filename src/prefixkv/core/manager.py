@@ -104,7 +104,7 @@ class BlockManager:
         check_type("partial_hits", partial_hits, bool)
         check_type("prefix_cache", prefix_cache, bool)
         check_type("stable_ids", stable_ids, bool)
-        self._key_lookahead = key_lookahead = check_int("key_lookahead", key_lookahead, 0, 1)
+        key_lookahead = check_int("key_lookahead", key_lookahead, 0, 1)
         if not callable(clock):
             raise InvalidTypeError(f"clock must be a function that returns seconds, not {describe(clock)}")
         blocks_per_column = len(kinds) or 1
@@ -163,7 +163,7 @@ class BlockManager:
     @property
     def key_lookahead(self) -> int:
         """How many following tokens a position's KV depends on."""
-        return self._key_lookahead
+        return self._lifecycle.key_lookahead
 
     @property
     def model(self) -> str:
@@ -185,7 +185,7 @@ class BlockManager:
         expected to branch: a hybrid model keeps a resume point at the last block boundary up to each. Raises
         `CapacityError` if the prompt could not run even in an empty pool.
         """
-        content, parts, holders = content_of(prompt, self._key_lookahead), self._parts, self._parts.holders
+        content, parts, holders = content_of(prompt, self._lifecycle.key_lookahead), self._parts, self._parts.holders
         cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, NEVER)
         if type(store) is not bool:
             check_type("store", store, bool)
@@ -250,7 +250,7 @@ class BlockManager:
         """
         available, lookahead = self._tree.allocator.num_available, self._lifecycle.lookahead
         if not isinstance(prompt, Sequence):
-            cost = prompt_cost(self._tree, content_of(prompt, self._key_lookahead))
+            cost = prompt_cost(self._tree, content_of(prompt, self._lifecycle.key_lookahead))
         elif (state := state_of(prompt, self._lifecycle)).is_admitted:
             return Probe(state.num_planned, count_still_needed(state, lookahead))
         else:
@@ -260,19 +260,19 @@ class BlockManager:
 
     def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
         """A 63-bit hash for each full block, covering model, adapter, salt, media and all earlier tokens."""
-        content = content_of(prompt, self._key_lookahead)
+        content = content_of(prompt, self._lifecycle.key_lookahead)
         return chain(content, 0, content.num_tokens, self.block_size, root_hash(self.model, content.scope))
 
     def explain(self, prompt: Prompt | TokensLike) -> Explanation:
         """Why the hit for `prompt` ends where it does. It can reveal what other tenants sent: for operators only."""
-        return explain(self._parts, content_of(prompt, self._key_lookahead))
+        return explain(self._parts, content_of(prompt, self._lifecycle.key_lookahead))
 
     def retain(self, prompt: Prompt | TokensLike, *, priority: int = 1, ttl: float | None = None) -> Lease:
         """Have the blocks of `prompt` evicted last, lower priorities first, for `ttl` seconds or until released.
 
         It covers blocks that are cached later too, and never starves a sequence.
         """
-        content, priority = content_of(prompt, self._key_lookahead), check_int("priority", priority, 0)
+        content, priority = content_of(prompt, self._lifecycle.key_lookahead), check_int("priority", priority, 0)
         ttl = None if ttl is None else check_number("ttl (a number of seconds)", ttl, zero=True, high=inf)
         return self._parts.leases.add(content, priority, ttl)
 

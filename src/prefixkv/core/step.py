@@ -279,7 +279,7 @@ class Step:
         is_in_later = any(state in later for later in steps[steps.index(self._open_step) + 1 :])
         if len(state.tokens) > planned_length or is_in_later or state in lifecycle.holders.added:
             raise StateError("a sequence has more tokens, or is in a later step: use its truncate and resolve instead")
-        num_drafts = state.count_last_drafts()
+        num_drafts = state.count_drafts_before(len(state.tokens))
         return len(state.tokens) - num_drafts + check_int("a count of accepted drafts", num_kept, 0, num_drafts)
 
 

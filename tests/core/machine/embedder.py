@@ -155,7 +155,7 @@ class Embedder:
         for seq in ready:
             first = next(at for at in range(len(seq), 0, -1) if at - 1 not in self.live[seq].drafts)
             if self.key_lookahead:  # Drafts that were to be computed again are drafts still.
-                first = min(first, len(seq) - seq._state.count_last_drafts())
+                first = min(first, len(seq) - seq._state.count_drafts_before(len(seq)))
                 self.live[seq].drafts |= set(range(first, len(seq)))
             counts.append(rng.randint(0, len(seq) - first))
             lengths.append(first + counts[-1])

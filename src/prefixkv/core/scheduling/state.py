@@ -102,13 +102,13 @@ class SequenceState(BlockHolder):
     def is_draft(self, position: int) -> bool:
         return any(start < position < end for start, end in self.drafts)
 
-    def count_last_drafts(self) -> int:
-        """Count the drafts in which it ends."""
-        first = len(self.tokens)
+    def count_drafts_before(self, position: int) -> int:
+        """Count the consecutive drafts that end at `position`."""
+        first = position
         for before, end in reversed(self.drafts):
             if end == first:
                 first = before + 1
-        return len(self.tokens) - first
+        return position - first
 
     def unsplittable_ranges(self) -> list[Range]:
         """List the sorted, disjoint ranges inside which no step may end: atomic spans and drafts."""

@@ -90,12 +90,9 @@ class WorkingStates:
             placement.last_saved = start // self._groups.block_size
             step.wanted.append(Save(state, placement, index, placement.last_saved, reason))
         self._drafted.pop(state, None)
-        if state.drafts and self._groups.recurrent and self._groups.recurrent.draft_states:
-            first = end
-            for before, after in reversed(state.drafts):
-                if after == first:
-                    first = max(before, start) + 1
-                    self._drafted[state] = _Drafted(first, end)
+        has_draft_states = self._groups.recurrent and self._groups.recurrent.draft_states
+        if has_draft_states and (num_drafts := state.count_drafts_before(end)):
+            self._drafted[state] = _Drafted(max(end - num_drafts, start + 1), end)
 
     def finish_plan(self, step: StepStates, unindexed: list[SequenceState], allocate: Allocate) -> StateWork:
         """Give each of `unindexed` an index, find blocks for the saves, and return the work for the host."""
