@@ -4,8 +4,8 @@ from prefixkv.core.builder import StepBuilder
 from prefixkv.core.cache.kinds import Chunked, Full, GroupKind, Recurrent, Window
 from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.eviction.leases import Lease
-from prefixkv.core.explain import Explanation
-from prefixkv.core.manager import BlockManager, Probe
+from prefixkv.core.explain import Explanation, Probe
+from prefixkv.core.manager import BlockManager
 from prefixkv.core.outside.events import AllCleared, BlocksRemoved, BlocksStored, Events
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.core.outside.transfers import Transfers

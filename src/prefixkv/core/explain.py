@@ -1,4 +1,4 @@
-"""Says why a hit ends where it does."""
+"""Says how long a hit would be, and why it ends where it does."""
 
 from __future__ import annotations
 
@@ -19,6 +19,18 @@ _Finding = tuple[Kind, int, str]
 
 
 @dataclass(frozen=True, slots=True)
+class Probe:
+    """What `BlockManager.probe` found."""
+
+    num_cached: int
+    """The tokens that a request would reuse now."""
+    blocks_needed: int
+    """How much `held_blocks` would grow. For a prompt that only fits as it releases blocks, its peak need."""
+    num_loadable: int = 0
+    """With `host=True`, the further tokens that it would reuse after a load from the host tier."""
+
+
+@dataclass(frozen=True, slots=True)
 class Explanation:
     """What `BlockManager.explain` found. Print it for a sentence."""
 
@@ -32,9 +44,12 @@ class Explanation:
     """The position that the reason concerns."""
     reason: str
     """Why the hit ends there, in words."""
+    num_loadable: int = 0
+    """The further tokens that a request would reuse after a load from the host tier."""
 
     def __str__(self) -> str:
-        return f"{self.num_cached} of {self.num_tokens} tokens are cached: {self.reason}"
+        more = f"; the host tier has the next {self.num_loadable}" if self.num_loadable else ""
+        return f"{self.num_cached} of {self.num_tokens} tokens are cached: {self.reason}{more}"
 
 
 def explain(parts: Parts, content: Content) -> Explanation:

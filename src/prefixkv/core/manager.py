@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from math import inf
 from operator import attrgetter
 from typing import Any
@@ -21,9 +21,9 @@ from prefixkv.core.cache.policy import EvictionPolicy
 from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.eviction.choice import choose_policy
 from prefixkv.core.eviction.leases import Lease
-from prefixkv.core.explain import Explanation, explain
+from prefixkv.core.explain import Explanation, Probe, explain
 from prefixkv.core.outside.events import Events
-from prefixkv.core.outside.saving import TierClient
+from prefixkv.core.outside.spilling import TierClient
 from prefixkv.core.outside.transfers import Transfers
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.admission import count_still_needed, prompt_cost, sequence_cost
@@ -33,6 +33,7 @@ from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.sequence import Sequence, state_of
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
+from prefixkv.core.values.content import Content, Dependency
 from prefixkv.core.values.hashing import chain, root_hash
 from prefixkv.core.values.prompt import Adapter, Media, Prompt, content_of
 from prefixkv.core.values.tokens import TokensLike
@@ -44,16 +45,6 @@ MAX_RUNNING = 2**20
 MAX_LOOKAHEAD = 2**16
 
 _STATE = attrgetter("_state")
-
-
-@dataclass(frozen=True, slots=True)
-class Probe:
-    """What `BlockManager.probe` found."""
-
-    num_cached: int
-    """The tokens that a request would reuse now."""
-    blocks_needed: int
-    """How much `held_blocks` would grow. For a prompt that only fits as it releases blocks, its peak need."""
 
 
 class BlockManager:
@@ -243,20 +234,24 @@ class BlockManager:
         """
         return StepBuilder(self._parts, self._begin_plan(lookahead), self._end_plan)
 
-    def probe(self, prompt: Prompt | Sequence | TokensLike) -> Probe:
+    def probe(self, prompt: Prompt | Sequence | TokensLike, *, host: bool = False) -> Probe:
         """What `prompt` would reuse and need now. Changes nothing, and reveals nothing across salts.
 
         For an open sequence, `num_cached` is where a builder's `add` would start: after its hit, or where it stands.
+        With `host` it also finds what the host tier would add, which takes a SHA-256 of each block.
         """
+        if type(host) is not bool:
+            check_type("host", host, bool)
         available, lookahead = self._tree.allocator.num_available, self._lifecycle.lookahead
         if not isinstance(prompt, Sequence):
-            cost = prompt_cost(self._tree, content_of(prompt, self._lifecycle.key_lookahead))
+            cost = prompt_cost(self._tree, content := content_of(prompt, self._lifecycle.key_lookahead))
         elif (state := state_of(prompt, self._lifecycle)).is_admitted:
             return Probe(state.num_planned, count_still_needed(state, lookahead))
         else:
-            cost = sequence_cost(state, available, lookahead, exact=True)
+            cost, content = sequence_cost(state, available, lookahead, exact=True), state
         match, _, blocks_at_once, peak_blocks = cost
-        return Probe(match.num_tokens, blocks_at_once if blocks_at_once <= available else peak_blocks)
+        num_loadable = self._count_loadable(content, match.num_tokens) if host else 0
+        return Probe(match.num_tokens, blocks_at_once if blocks_at_once <= available else peak_blocks, num_loadable)
 
     def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
         """A 63-bit hash for each full block, covering model, adapter, salt, media and all earlier tokens."""
@@ -265,7 +260,8 @@ class BlockManager:
 
     def explain(self, prompt: Prompt | TokensLike) -> Explanation:
         """Why the hit for `prompt` ends where it does. It can reveal what other tenants sent: for operators only."""
-        return explain(self._parts, content_of(prompt, self._lifecycle.key_lookahead))
+        found = explain(self._parts, content := content_of(prompt, self._lifecycle.key_lookahead))
+        return replace(found, num_loadable=self._count_loadable(content, found.num_cached))
 
     def retain(self, prompt: Prompt | TokensLike, *, priority: int = 1, ttl: float | None = None) -> Lease:
         """Have the blocks of `prompt` evicted last, lower priorities first, for `ttl` seconds or until released.
@@ -292,15 +288,13 @@ class BlockManager:
         adapter = None if adapter is None else check_name("adapter", adapter, str)
         check_salt(salt)
         named = (("adapter", adapter), ("salt", salt), ("media", media))
-        invalidation.drop(self._parts, [(field, name) for field, name in named if name is not None], self.model)
+        self._drop([(field, name) for field, name in named if name is not None], self.model)
 
     def clear(self, *, model: str | None = None) -> None:
         """Drop everything, as `invalidate` does. After a change of weights, pass their new identity as `model`."""
         if model is not None:
             check_type("model", model, str)
-        if model == "" and self._transfers and (client := self._transfers._saver.client) and client.has_store:
-            raise InvalidValueError("a store is attached, so model must name the weights and cannot be empty")
-        invalidation.drop(self._parts, EVERYTHING, self.model if model is None else model)
+        self._drop(EVERYTHING, self.model if model is None else model)
 
     def transfers(self) -> Transfers:
         """Turn on offloading, and return the queue through which tiers get their work. See `prefixkv.tiers`.
@@ -358,9 +352,17 @@ class BlockManager:
             lifecycle.close_abandoned()
         return lookahead
 
+    def _drop(self, stale: list[Dependency], model: str) -> None:
+        if self._transfers and (client := self._transfers._spiller.client):
+            client.check_drop(model)
+        invalidation.drop(self._parts, stale, model)
+
+    def _count_loadable(self, content: Content, hit_length: int) -> int:
+        return 0 if self._transfers is None else self._transfers._count_loadable(content, hit_length)
+
     def _end_plan(self) -> None:
         if self._transfers is not None:
-            self._transfers._saver.end_plan()
+            self._transfers._spiller.end_plan()
 
     def _read_sequences(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], Batch]:
         if not isinstance(sequences, (list, Mapping)) and not is_ordered(sequences):

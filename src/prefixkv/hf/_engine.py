@@ -57,6 +57,7 @@ class Engine:
         store: a directory, or a Valkey or Redis URL, that keeps blocks for other processes.
         max_running: the most sequences in a step: by default 256, or 16 with recurrent layers, where each has a state.
         expand_latent: store latent attention's K and V for each head, and not the latent.
+        store_bytes, queue_bytes, timeout: the store's limits, as for `Tiers`, whose defaults apply.
 
     Raises:
         InvalidTypeError, InvalidValueError: for a bad argument, or a model that it cannot run, with the reason.
@@ -81,6 +82,9 @@ class Engine:
         store: str | os.PathLike[str] | None = None,
         max_running: int | None = None,
         expand_latent: bool = False,
+        store_bytes: int | None = None,
+        queue_bytes: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         budget = check_int("max_step_tokens", max_step_tokens, 1)
         max_drafts = min(check_int("draft_tokens", draft_tokens, 0, 256), budget - 1)
@@ -88,6 +92,10 @@ class Engine:
         check_type("prefix_cache", prefix_cache, bool)
         if has_tiers and not prefix_cache:
             raise InvalidValueError("host_blocks and store need the prefix cache: drop prefix_cache=False")
+        given = {"store_bytes": store_bytes, "queue_bytes": queue_bytes, "timeout": timeout}
+        limits: dict[str, Any] = {name: limit for name, limit in given.items() if limit is not None}
+        if limits and not has_tiers:
+            raise InvalidValueError(f"{' and '.join(limits)} would limit a store, and there is none: give store= too")
         if max_running is not None:
             max_running = check_int("max_running", max_running, 1)
         check_type("expand_latent", expand_latent, bool)
@@ -128,7 +136,7 @@ class Engine:
         if has_tiers:
             from prefixkv import tiers
 
-            self._tiers = tiers.Tiers(self._manager, pool, host_blocks=host_blocks, store=store)
+            self._tiers = tiers.Tiers(self._manager, pool, host_blocks=host_blocks, store=store, **limits)
         self._loop = Loop(self._manager, pool, self._tiers, runner, StepLimits(budget, max_running, max_drafts))
         self._caches, self._has_store, self._closed = prefix_cache, store is not None, False
         self._turns = Turns()

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import mmap
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -40,21 +40,24 @@ def _pinned(size: int, device: torch.device) -> Row:
 
 
 class Device:
+    """On a GPU, a copy is only launched, on the current stream: see `Lane`."""
+
     def __init__(self, pool: KVPool) -> None:
-        self.num_blocks, self.block_bytes = pool.num_blocks, pool.bytes_per_block
+        self.location, self.block_bytes = pool.device, pool.bytes_per_block
         # `read_blocks` and `write_blocks` would copy twice, and through memory that is not pinned.
         self._blocks = view_blocks(pool)
         self._page_shape = tuple(self._blocks.shape[1:])
+        with torch.inference_mode(False):  # Or it could not be written outside that mode.
+            self._aside = torch.empty(self._page_shape, dtype=torch.uint8, device=pool.device)
         # numpy copies on the calling thread alone, and leaves torch's threads to the model.
         self._array = self._blocks.numpy() if pool.device.type == "cpu" else None
-        cuda: Any = torch.cuda
-        self._stream = cuda.Stream(pool.device) if pool.device.type == "cuda" else None
+        self._is_cuda = pool.device.type == "cuda"
 
     def allocate(self, count: int) -> Row:
         """`[count, block_bytes]` of host memory, pinned if the pool is on a GPU."""
         shape = count, self.block_bytes
         try:
-            if self._stream is None or not count:
+            if not self._is_cuda or not count:
                 return np.empty(shape, np.uint8)
             with torch.cuda.device(self._blocks.device):
                 return _pinned(count * self.block_bytes, self._blocks.device).reshape(shape)
@@ -62,37 +65,30 @@ class Device:
             size = count * self.block_bytes / 2**30
             raise InvalidValueError(f"{size:.1f} GiB of host memory cannot be had: lower host_blocks") from error
 
-    def follow_caller(self) -> None:
-        """Order later copies after the kernels that this thread has launched, which may outlast their step."""
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream(self._blocks.device))
+    def allocate_briefly(self) -> Row:
+        """One row. On a GPU it is from torch's cache of pinned memory, or a copy into it would block its caller."""
+        return torch.empty(self.block_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda).numpy()
 
     def read(self, pairs: Pairs) -> None:
-        with self._side_stream():
-            for block, row in pairs:
-                if self._array is not None:
-                    row.reshape(self._page_shape)[:] = self._array[block]
-                else:
-                    self._tensor(row).copy_(self._blocks[block], non_blocking=self._stream is not None)
+        for block, row in pairs:
+            if self._array is not None:
+                row.reshape(self._page_shape)[:] = self._array[block]
+            else:
+                self._tensor(row).copy_(self._blocks[block], non_blocking=self._is_cuda)
 
     def write(self, pairs: Pairs) -> None:
-        with self._side_stream():
-            for block, row in pairs:
-                if self._array is not None:
-                    self._array[block] = row.reshape(self._page_shape)
-                else:
-                    self._blocks[block].copy_(self._tensor(row), non_blocking=self._stream is not None)
+        for block, row in pairs:
+            if self._array is not None:
+                self._array[block] = row.reshape(self._page_shape)
+            else:
+                self._blocks[block].copy_(self._tensor(row), non_blocking=self._is_cuda)
+
+    def set_aside(self, block: int) -> None:
+        """Keep one block's bytes on the device."""
+        self._aside.copy_(self._blocks[block])
+
+    def read_set_aside(self, row: Row) -> None:
+        self._tensor(row).copy_(self._aside, non_blocking=self._is_cuda)
 
     def _tensor(self, row: Row) -> torch.Tensor:
         return torch.from_numpy(row if row.flags.writeable else row.copy()).view(self._page_shape)
-
-    @contextmanager
-    def _side_stream(self) -> Iterator[None]:
-        if self._stream is None:
-            yield
-            return
-        try:
-            with torch.cuda.stream(self._stream):
-                yield
-        finally:
-            self._stream.synchronize()

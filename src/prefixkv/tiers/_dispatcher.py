@@ -1,12 +1,12 @@
-"""The thread that carries transfers out, in order.
+"""The thread that carries out the store's part of each transfer, in order.
 
-    worker --> dispatcher <--> pool, host tier
+    worker --> dispatcher <--> pool
                    |  ^
                    |  '------- reader <-- store
                    '---------> writer --> store
 
-It alone copies to and from the pool, and it alone ends a transfer, so no copy can follow the end. It never waits
-for the store, so it keeps the deadlines whatever the store does.
+It alone copies between the store and the pool, and it ends the transfers that it is given, so no copy can follow the
+end. It never waits for the store, so it keeps the deadlines whatever the store does.
 """
 
 from __future__ import annotations
@@ -21,58 +21,57 @@ from queue import Empty, SimpleQueue
 import numpy as np
 
 from prefixkv.core.outside.ledger import Transfer
-from prefixkv.tiers._device import Device
+from prefixkv.tiers._device import Device, Pairs
 from prefixkv.tiers._format import Entry, Row, stored_key
-from prefixkv.tiers._host import HostTier
+from prefixkv.tiers._lanes import Event, Lane
 from prefixkv.tiers._reader import Fetch, Reader, Reply
 from prefixkv.tiers._stats import Tally
 from prefixkv.tiers._store import Store
-from prefixkv.tiers._writer import Writer
+from prefixkv.tiers._writer import Limits, Writer
+
+Results = SimpleQueue[tuple[int, list[bool]]]
 
 
 class Dispatcher:
     def __init__(
-        self,
-        device: Device,
-        host: HostTier,
-        store: Store | None,
-        prefix: bytes,
-        queue_bytes: int,
-        timeout: float,
-        tally: Tally,
+        self, device: Device, store: Store, prefix: bytes, limits: Limits, tally: Tally, results: Results
     ) -> None:
         self._device = device
-        self._host = host
         self._prefix = prefix
-        self._timeout = timeout
+        self._timeout = limits.timeout
         self._tally = tally
+        self._results = results
+        self._lane, self._spill_lane = Lane(device.location), Lane(device.location)
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._fetches: deque[Fetch] = deque()  # In the order of their deadlines.
-        self._takes_only_spills = False
-        self._uses_store = True  # Drops reach it in any case.
-        self.results: SimpleQueue[tuple[int, list[bool]]] = SimpleQueue()
-        self.reader = None if store is None else Reader(store, device.block_bytes, timeout, tally, self._deliver)
-        self.writer = None if store is None else Writer(store, device.block_bytes, queue_bytes, timeout, tally)
+        self.reader = Reader(store, device.block_bytes, limits.timeout, tally, self._deliver)
+        self.writer = Writer(store, prefix, device.block_bytes, limits, tally)
         self.thread = threading.Thread(target=self._run, name="prefixkv-tiers", daemon=True)
         self.thread.start()
 
-    # For the worker's thread
+    # For the worker's thread. It may use a transfer's blocks once `ready` has passed.
 
-    def submit(self, transfer: Transfer) -> None:
-        if transfer.kind in ("save", "load", "spill"):
-            self._device.follow_caller()
-        if transfer.kind in ("lookup", "load"):
-            self._inbox.put(partial(self._fetch, transfer))
-        elif transfer.kind in ("drop", "forget"):
-            self._inbox.put(partial(self._drop, transfer))
-            self.catch_up()  # So that `pending_drops` is never 0 while there is something to delete.
-        elif transfer.kind == "spill":
-            must_copy = self._lacks_any(transfer)
-            self._inbox.put(partial(self._spill, transfer, must_copy))
-            if must_copy:
-                self.catch_up()
-        else:
-            self._inbox.put(partial(self._save if transfer.kind == "save" else self._touch, transfer))
+    def save(self, transfer: Transfer, ready: Event | None) -> None:
+        self._inbox.put(partial(self._save, transfer, self.writer.stamp(len(transfer.keys)), ready))
+
+    def fetch(self, transfer: Transfer, in_host: list[bool], ready: Event | None) -> None:
+        self._inbox.put(partial(self._fetch, Fetch(transfer, time.monotonic() + self._timeout, in_host), ready))
+
+    def touch(self, transfer: Transfer) -> None:
+        self.writer.touch(transfer.keys, transfer.tags, self.writer.stamp(len(transfer.keys)))
+
+    def spill(self, transfer: Transfer) -> None:
+        """The store got these when they were published, but a prefix in use may have outlived its copy there."""
+        self.writer.touch(transfer.keys, transfer.tags, stamps := self.writer.stamp(len(transfer.keys)))
+        if places := [at for at, reused in enumerate(transfer.reused) if reused][: self.writer.spare_room]:
+            rows = {at: self._device.allocate_briefly() for at in places}
+            with self._spill_lane.before_caller_goes_on():
+                self._device.read((transfer.blocks.item(at), row) for at, row in rows.items())
+            self._inbox.put(partial(self._restore, transfer, stamps, rows, self._spill_lane.record()))
+
+    def drop(self, tags: set[bytes]) -> None:
+        self._inbox.put(partial(self.writer.drop, tags))
+        self.catch_up()  # So that `pending_drops` is never 0 while there is something to delete.
 
     def catch_up(self) -> None:
         """Wait for all that was submitted to be begun. That takes copies in memory, and no more."""
@@ -80,18 +79,8 @@ class Dispatcher:
         self._inbox.put(reached.set)
         reached.wait()
 
-    def use_store(self, uses_store: bool) -> None:
-        """It applies to the transfers that are submitted from now on."""
-        self._inbox.put(partial(setattr, self, "_uses_store", uses_store))
-
     def stop(self) -> None:
         self._inbox.put(None)
-
-    def _lacks_any(self, spill: Transfer) -> bool:
-        """The host tier may change before the spill's turn comes. That can cost a block, and never a wrong one."""
-        if self._host.capacity:
-            return not all(key in self._host for key in spill.keys)
-        return self.writer is not None and any(spill.reused)
 
     def _deliver(self, reply: Reply) -> None:
         self._inbox.put(partial(self._receive, reply))
@@ -101,16 +90,15 @@ class Dispatcher:
     def _run(self) -> None:
         while self._turn():
             pass
-        for lane in (self.reader, self.writer):
-            if lane is not None:
-                lane.stop()
+        self.reader.stop()
+        self.writer.stop()
 
     def _turn(self) -> bool:
         fetches = self._fetches
         try:
             while fetches and (fetches[0].is_over or fetches[0].deadline <= time.monotonic()):
                 fetch = fetches.popleft()
-                if self.reader is not None and not fetch.is_over:
+                if not fetch.is_over:
                     self.reader.expire(fetch)
                     self._end(fetch)
             work = self._inbox.get(timeout=max(0, fetches[0].deadline - time.monotonic()) if fetches else None)
@@ -120,114 +108,85 @@ class Dispatcher:
         except Empty:
             pass
         except Exception as error:  # Such as a device error, or no memory for the write queue.
-            self._tally.fault("copy", f"blocks could not be copied: {type(error).__name__}: {error}")
+            self._tally.failed_copy(error)
         return True
 
-    def _save(self, transfer: Transfer) -> None:
-        saved = False
-        try:
-            if not self._takes_only_spills:
-                self._copy_to_host(transfer)
-            self._copy_to_store(transfer, list(range(len(transfer.keys))), may_read=True)
-            saved = True
-        finally:
-            self.results.put((transfer.id, [saved] * len(transfer.keys)))
+    def _entries(self, transfer: Transfer, stamps: range) -> list[Entry]:
+        named = zip(transfer.keys, transfer.tags, stamps)
+        return [Entry(stored_key(self._prefix, key), tags, stamp) for key, tags, stamp in named]
 
-    def _spill(self, transfer: Transfer, may_read: bool) -> None:
-        # Write-through would fill a small tier with what the pool has too, and push out what only the tier has.
-        self._takes_only_spills = self._host.capacity < 2 * self._device.num_blocks
-        if may_read:
-            self._copy_to_host(transfer)
-        else:
-            self._host.touch(transfer.keys)
-        # The store got these when they were published, but a prefix in use may have outlived its copy there.
-        self._copy_to_store(transfer, [at for at, reused in enumerate(transfer.reused) if reused], may_read)
-
-    def _touch(self, transfer: Transfer) -> None:
-        if not self._takes_only_spills:
-            self._host.touch(transfer.keys)
-        self._copy_to_store(transfer, [], may_read=False)
-
-    def _drop(self, transfer: Transfer) -> None:
-        tags = set(transfer.tags[0])
-        if self.writer is not None and transfer.kind == "drop":
-            self.writer.drop(tags)
-        self._tally.add("deleted_blocks", self._host.drop(tags))
-
-    def _copy_to_host(self, transfer: Transfer) -> None:
-        rows = self._host.add(transfer.keys, transfer.tags, time.monotonic())
-        try:
-            self._device.read((transfer.blocks.item(at), row) for at, row in rows.items())
-        except Exception:
-            self._host.remove([transfer.keys[at] for at in rows])
-            raise
-        self._tally.add("host_saved_blocks", len(rows))
-
-    def _copy_to_store(self, transfer: Transfer, places: list[int], may_read: bool) -> None:
-        """Queue writes of the blocks at `places`, and touches of the others."""
-        if self.writer is None or not self._uses_store:
-            return
+    def _save(self, transfer: Transfer, stamps: range, ready: Event | None) -> None:
+        writer, entries = self.writer, self._entries(transfer, stamps)
+        parent = transfer.parent and stored_key(self._prefix, transfer.parent)
+        places = [at for at, entry in enumerate(entries) if not transfer.is_repeat or writer.is_lost(entry.key)]
         rows: dict[int, Row] = {}
-        unread = []
-        for at in places[: self.writer.admit(len(places))]:
-            if (row := self._host.get(transfer.keys[at])) is not None:
-                rows[at] = row.copy()
-            elif may_read:
-                rows[at] = np.empty(self._device.block_bytes, np.uint8)
-                unread.append((transfer.blocks.item(at), rows[at]))
-        if unread:
-            self._device.read(unread)
-        named = enumerate(zip(transfer.keys, transfer.tags))
-        self.writer.put([Entry(stored_key(self._prefix, key), tags, data=rows.get(at)) for at, (key, tags) in named])
+        try:
+            _wait_for(ready)
+            taken = places[: writer.room_for(len(places), parent, transfer.is_repeat)]
+            unread = {at: np.empty(self._device.block_bytes, np.uint8) for at in taken}
+            self._copy(self._device.read, transfer, unread)
+            rows = unread
+        finally:
+            count = writer.put([entries[at]._replace(data=rows.get(at)) for at in places], parent, transfer.is_repeat)
+            refused = set(places[count:])
+            self._results.put((transfer.id, [at not in refused for at in range(len(entries))]))
 
-    def _fetch(self, transfer: Transfer) -> None:
-        fetch = Fetch(transfer, time.monotonic() + self._timeout, [False] * len(transfer.keys))
+    def _restore(self, transfer: Transfer, stamps: range, rows: dict[int, Row], ready: Event | None) -> None:
+        _wait_for(ready)
+        entries = self._entries(transfer, stamps)
+        self.writer.put_if_room([entries[at]._replace(data=row) for at, row in rows.items()])
+
+    def _fetch(self, fetch: Fetch, ready: Event | None) -> None:
         is_waiting = False
         try:
-            self._fetch_from_memory(fetch)
-            is_waiting = bool(fetch.wanted) and self.reader is not None and self.reader.submit(fetch)
+            _wait_for(ready)
+            self._fetch_from_queue(fetch)
+            is_waiting = bool(fetch.wanted) and self.reader.submit(fetch)
         finally:
             if is_waiting:
                 self._fetches.append(fetch)
             else:
                 self._end(fetch)
 
-    def _fetch_from_memory(self, fetch: Fetch) -> None:
-        transfer = fetch.transfer
-        in_host: dict[int, Row | None] = {}
-        in_queue: dict[int, Row | None] = {}
-        for at, (key, tags) in enumerate(zip(transfer.keys, transfer.tags)):
-            if (row := self._host.get(key)) is not None:
-                in_host[at] = row
-            elif self.writer is not None and self._uses_store:
+    def _fetch_from_queue(self, fetch: Fetch) -> None:
+        queued: dict[int, Row | None] = {}
+        for at, (key, tags, is_found) in enumerate(zip(fetch.transfer.keys, fetch.transfer.tags, fetch.results)):
+            if not is_found:
                 entry = Entry(stored_key(self._prefix, key), tags)
                 if (row := self.writer.peek(entry.key)) is not None:
-                    in_queue[at] = row
+                    queued[at] = row
                 elif not self.writer.is_stale(tags):
                     fetch.wanted.append((at, entry))
-        self._host.reserve(transfer.keys, fetch.deadline + self._timeout if transfer.kind == "lookup" else 0.0)
-        self._tally.add("host_loaded_blocks", self._accept(fetch, in_host))
-        self._tally.add("store_loaded_blocks", self._accept(fetch, in_queue))
+        self._accept(fetch, queued)
 
     def _receive(self, reply: Reply) -> None:
         reply.taken.set()
         if reply.fetch.is_over:  # Its blocks may belong to someone else by now.
             return
-        self._tally.add("store_loaded_blocks", self._accept(reply.fetch, reply.found))
+        self._accept(reply.fetch, reply.found)
         if reply.is_last:
             self._end(reply.fetch)
 
-    def _accept(self, fetch: Fetch, found: dict[int, Row | None]) -> int:
-        """Note what was found. For a load, copy it into the pool, and return how many blocks that was."""
-        loaded = []
-        if fetch.transfer.kind == "load" and found:
-            loaded = [(fetch.transfer.blocks.item(at), row) for at, row in found.items() if row is not None]
-            self._device.write(loaded)
+    def _accept(self, fetch: Fetch, found: dict[int, Row | None]) -> None:
+        """Note what was found. For a load, copy it into the pool."""
+        if fetch.transfer.kind == "load":
+            self._copy(self._device.write, fetch.transfer, {at: row for at, row in found.items() if row is not None})
+            self._tally.add("store_loaded_blocks", len(found))
         for at in found:
             fetch.results[at] = True
-        return len(loaded)
+
+    def _copy(self, copy: Callable[[Pairs], None], transfer: Transfer, rows: dict[int, Row]) -> None:
+        if rows:
+            with self._lane.running():
+                copy((transfer.blocks.item(at), row) for at, row in rows.items())
+            self._lane.synchronize()
 
     def _end(self, fetch: Fetch) -> None:
         fetch.is_over = True
         self._tally.add("missed_blocks", fetch.results.count(False))
-        self.results.put((fetch.transfer.id, fetch.results))
+        self._results.put((fetch.transfer.id, fetch.results))
+
+
+def _wait_for(event: Event | None) -> None:
+    if event is not None:
+        event.synchronize()

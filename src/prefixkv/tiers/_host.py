@@ -1,68 +1,131 @@
-"""The tier in host memory: a fixed slab of rows, least recently used out first."""
+"""The tier in host memory. It needs no thread: on a GPU its copies are only launched, and events order them.
+
+    model's stream    forward ---------+ . . . . . . . +--> forward, over the spilled blocks
+    spill lane                         +--> spill -----+
+    background lane     saves and loads ------------------------>
+
+A spill waits for the background lane only where that still uses one of its rows.
+"""
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Set
-from itertools import islice
+from collections import deque
+from collections.abc import Iterator
 
-from prefixkv.tiers._format import Row, Tags
+from prefixkv.core.outside.ledger import Transfer
+from prefixkv.tiers._device import Device
+from prefixkv.tiers._host_index import HostIndex
+from prefixkv.tiers._lanes import Event, Lane
+from prefixkv.tiers._stats import Tally
+
+Moves = dict[int, int]
+"""From blocks of the pool to rows, whichever way the bytes go."""
+_ASIDE = -1  # In place of a block or a row: one block's worth of memory on the device.
 
 
 class HostTier:
-    """Lists of keys have parents first, and parents end up the more recent. Only one thread may change it."""
+    """A copy that fails raises, and leaves no entry."""
 
-    def __init__(self, rows: Row) -> None:
-        self.capacity = len(rows)
-        self._rows = rows
-        self._slots: OrderedDict[bytes, int] = OrderedDict()
-        self._free = list(reversed(range(self.capacity)))
-        self._tags: list[Tags] = [()] * self.capacity
-        self._reserved_until = [0.0] * self.capacity
+    def __init__(self, device: Device, capacity: int, tally: Tally) -> None:
+        self.index = HostIndex(capacity)
+        self._device, self._tally = device, tally
+        self._rows = device.allocate(capacity)
+        self._spill_lane, self._background = Lane(device.location), Lane(device.location)
+        self._under_way: deque[tuple[Event, set[int]]] = deque()  # In the background, with the rows that each uses.
 
-    def __len__(self) -> int:
-        return len(self._slots)
+    def save(self, save: Transfer) -> Event | None:
+        rows = self.index.make_room(save.keys, is_spill=False)
+        with self._background.after_caller():
+            self._read(moves := _moves(save, rows))
+        event = self._note_under_way(set(moves.values()))
+        self._add(save, rows)
+        return event
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._slots
+    def spill(self, spill: Transfer) -> None:
+        rows = self.index.make_room(spill.keys, is_spill=True)
+        self._read_before_next_step(_moves(spill, rows))
+        self._add(spill, rows)
 
-    def get(self, key: bytes) -> Row | None:
-        slot = self._slots.get(key)
-        return None if slot is None else self._rows[slot]
-
-    def touch(self, keys: list[bytes]) -> None:
-        for key in reversed(keys):
-            if key in self._slots:
-                self._slots.move_to_end(key)
-
-    def reserve(self, keys: list[bytes], until: float) -> None:
-        """Making room in the pool for a load spills blocks, which must not push out what is about to be loaded."""
-        for key in keys:
-            if key in self._slots:
-                self._reserved_until[self._slots[key]] = until
-
-    def add(self, keys: list[bytes], tags: list[Tags], now: float) -> dict[int, Row]:
-        """Make entries for as many of `keys` as fit. Returns the rows to fill, by their place in `keys`."""
-        keys = keys[: self.capacity]
-        self.touch(keys)
-        own, new = set(keys), {key: at for at, key in enumerate(keys) if key not in self._slots}
-        victims = (key for key, slot in self._slots.items() if self._reserved_until[slot] <= now and key not in own)
-        self.remove(list(islice(victims, max(0, len(new) - len(self._free)))))
-        rows = {}
-        for key, at in islice(new.items(), len(self._free)):
-            slot = self._slots[key] = self._free.pop()
-            self._tags[slot], self._reserved_until[slot], rows[at] = tags[at], 0.0, self._rows[slot]
-        self.touch(keys)
-        return rows
-
-    def remove(self, keys: list[bytes]) -> None:
-        self._free += map(self._slots.pop, keys)
-
-    def drop(self, tags: Set[bytes]) -> int:
-        stale = [key for key, slot in self._slots.items() if not tags.isdisjoint(self._tags[slot])]
-        self.remove(stale)
-        return len(stale)
+    def load(self, load: Transfer, spill: Transfer | None) -> tuple[list[bool], Event | None]:
+        """Say which keys arrive. `spill` made room for them, and may take the rows that they leave."""
+        found = {at: row for at, row in enumerate(map(self.index.row_of, load.keys)) if row is not None}
+        self.index.touch(load.keys)
+        rows = {} if spill is None else self.index.make_room(spill.keys, is_spill=True)
+        loads, spills = _moves(load, found), {} if spill is None else _moves(spill, rows)
+        # The step writes none of the blocks that the load holds, so it need not wait for their spill.
+        exchanged = {block: spills.pop(block) for block in load.blocks.tolist() if block in spills}
+        with self._background.after_caller():
+            self._exchange(exchanged, loads)
+        event = self._note_under_way({*exchanged.values(), *loads.values()})
+        if spill is not None:
+            self._read_before_next_step(spills)
+            self._add(spill, rows)
+        self._tally.add("host_loaded_blocks", len(found))
+        return [at in found for at in range(len(load.keys))], event
 
     def release(self) -> None:
-        """Give the memory back. Only its counts may be read afterwards."""
+        """Give the memory back. Only the index may be read afterwards."""
+        self._spill_lane.synchronize()
+        self._background.synchronize()
         self._rows = self._rows[:0].copy()
+
+    def _add(self, transfer: Transfer, rows: dict[int, int]) -> None:
+        self.index.add(transfer.keys, transfer.tags, rows, transfer.kind == "spill")
+        self._tally.add("host_saved_blocks", len(rows))
+
+    def _read(self, moves: Moves) -> None:
+        if moves:
+            self._device.read((block, self._rows[row]) for block, row in moves.items())
+
+    def _read_before_next_step(self, moves: Moves) -> None:
+        if moves:
+            earlier = (event for event, rows in reversed(self._under_way) if not rows.isdisjoint(moves.values()))
+            with self._spill_lane.before_caller_goes_on(next(earlier, None)):
+                self._read(moves)
+
+    def _exchange(self, spills: Moves, loads: Moves) -> None:
+        device, rows = self._device, self._rows
+        for block, row, is_load in _in_safe_order(spills, loads):
+            if is_load:
+                device.write([(block, rows[row])])
+            elif row == _ASIDE:
+                device.set_aside(block)
+            elif block == _ASIDE:
+                device.read_set_aside(rows[row])
+            else:
+                device.read([(block, rows[row])])
+
+    def _note_under_way(self, rows: set[int]) -> Event | None:
+        while self._under_way and self._under_way[0][0].query():
+            self._under_way.popleft()
+        if (event := self._background.record()) is not None:
+            self._under_way.append((event, rows))
+        return event
+
+
+def _moves(transfer: Transfer, rows: dict[int, int]) -> Moves:
+    return {transfer.blocks.item(at): row for at, row in rows.items()}
+
+
+def _in_safe_order(spills: Moves, loads: Moves) -> Iterator[tuple[int, int, bool]]:
+    """Yield a block, a row and whether to load it, so that nothing is overwritten before it has been copied.
+
+    A block is loaded after its spill, and a row is filled after its load. Where that goes round in a circle, one block
+    is set aside.
+    """
+    spills, loads = dict(spills), dict(loads)
+    loader_of = {row: block for block, row in loads.items()}
+    for first in [*spills, *loads]:
+        path, closing_row = [first], None  # Each is spilled into the row from which the next is loaded.
+        while (row := spills.get(path[-1])) is not None and (following := loader_of.get(row, _ASIDE)) in loads:
+            if following == first:
+                closing_row, spills[path[-1]] = row, _ASIDE
+            else:
+                path.append(following)
+        for block in reversed(path):
+            if block in spills:
+                yield block, spills.pop(block), False
+            if block in loads:
+                yield block, loads.pop(block), True
+        if closing_row is not None:
+            yield _ASIDE, closing_row, False

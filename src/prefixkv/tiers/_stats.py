@@ -48,7 +48,7 @@ class TierStats:
     missed_blocks: int
     """Blocks that a lookup did not find, or a load did not get."""
     unsaved_blocks: int
-    """Blocks that the store was not given, because its queue was full or a write failed."""
+    """Blocks that the store was not given, because its queue was full, a write failed or it lacks their parent."""
     deleted_blocks: int
     """Entries deleted by `invalidate` and `clear`, over all tiers."""
     queued_bytes: int
@@ -84,6 +84,9 @@ class Tally:
 
     def error(self, where: str, error: Exception) -> None:
         self.fault(next((kind for cls, kind in _KINDS if isinstance(error, cls)), "io"), f"{where}: {error}")
+
+    def failed_copy(self, error: Exception) -> None:
+        self.fault("copy", f"blocks could not be copied: {type(error).__name__}: {error}")
 
     def snapshot(self) -> tuple[dict[str, int], dict[str, int]]:
         with self._lock:

@@ -8,7 +8,7 @@ from collections import deque
 from prefixkv._checks import check_type
 from prefixkv.core.manager import BlockManager, attach_tiers
 from prefixkv.core.outside.ledger import Transfer
-from prefixkv.core.outside.saving import TierClient
+from prefixkv.core.outside.spilling import TierClient
 from prefixkv.errors import InvalidValueError
 from prefixkv.pool import KVPool
 from prefixkv.tiers._stats import TierStats
@@ -18,8 +18,8 @@ from prefixkv.tiers._worker import NEEDS_MODEL, QUEUE_BYTES, STORE_BYTES, TIMEOU
 class Tiers:
     """Keeps a manager's published blocks in host memory and in a store, and brings them back for later requests.
 
-    Call `pump` once a step, on the manager's thread. A fault in a tier is a miss, and never raises. The options are
-    those of `TierWorker`.
+    Call `pump` once a step, on the manager's thread. A fault in a tier is a miss, and never raises. In a forked
+    process every call but `stats` raises `StateError`. The options are those of `TierWorker`.
 
     Raises:
         InvalidTypeError, InvalidValueError: for an argument that cannot be used, a manager that does not suit the
@@ -45,7 +45,7 @@ class Tiers:
             raise InvalidValueError(NEEDS_MODEL)
         self._manager = manager
         self._unsent: deque[Transfer] = deque()
-        self._client = TierClient(self._hand_over, self._note_abandoned_load, has_store=store is not None)
+        self._client = TierClient(self._hand_over, self._check_drop, self._note_abandoned_load)
         self._transfers = attach_tiers(manager, self._client)
         try:
             self._worker = TierWorker(
@@ -76,7 +76,8 @@ class Tiers:
     def flush(self) -> bool:
         """Finish every transfer, and wait until the store has carried out the saves and drops so far.
 
-        Returns False if it fails meanwhile, or makes no progress for the time-out.
+        Returns False if it fails meanwhile or makes no progress for the time-out, or if a save since the last flush
+        did not reach it.
         """
         self._settle()
         return self._worker.flush()
@@ -110,14 +111,22 @@ class Tiers:
         self.close()
 
     def _hand_over(self) -> None:
-        """Ctrl-C can land while a spill waits. The transfers behind it are kept, or they would never end."""
+        """Ctrl-C can land while blocks are copied. The transfers behind it are kept, or they would never end."""
+        self._worker._check_process()
         self._unsent += self._transfers.take()
-        while self._unsent:
-            self._worker.submit(self._unsent.popleft())
+        if self._unsent:
+            while self._unsent:
+                self._worker.submit(self._unsent.popleft())
+            self._transfers.report_host(self._worker.host_changes())
+
+    def _check_drop(self, model: str) -> None:
+        self._worker._check_process()
+        if not model and self._worker._store is not None:
+            raise InvalidValueError("a store is attached, so model must name the weights and cannot be empty")
 
     def _use_store(self, uses_store: bool) -> None:
         self._hand_over()  # What has arisen so far is not affected.
-        self._worker._dispatcher.use_store(uses_store)
+        self._worker._is_paused = not uses_store
         self._client.stored_model = None if uses_store else self._manager.model
 
     def _note_abandoned_load(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from contextlib import suppress
-from queue import Empty
+from queue import Empty, SimpleQueue
 
 from prefixkv._checks import check_int, check_number, check_type, describe
 from prefixkv.core.outside.ledger import Transfer
@@ -13,11 +13,13 @@ from prefixkv.core.outside.tier_keys import tag
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 from prefixkv.pool import KVPool
 from prefixkv.tiers._device import Device
-from prefixkv.tiers._dispatcher import Dispatcher
+from prefixkv.tiers._dispatcher import Dispatcher, Results
 from prefixkv.tiers._format import key_prefix, stored_size
 from prefixkv.tiers._host import HostTier
+from prefixkv.tiers._lanes import Event
 from prefixkv.tiers._stats import Tally, TierStats, logger
 from prefixkv.tiers._store import open_store
+from prefixkv.tiers._writer import Limits
 
 STORE_BYTES, QUEUE_BYTES, TIMEOUT = 16 * 2**30, 2**30, 5.0
 NEEDS_MODEL = "a store outlives the process: give the manager a model= that names the weights"
@@ -27,7 +29,7 @@ _UNNAMED_MODEL = tag("", "model", None)
 
 
 class TierWorker:
-    """Carries out a manager's transfers on one pool, on background threads. One thread owns it.
+    """Carries out a manager's transfers on one pool. One thread owns it, and only in the process that made it.
 
     A host with one pool uses `Tiers`, which wraps this. With tensor parallelism each rank has a worker and submits
     every transfer; a transfer is finished when all ranks have reported it, with their results ANDed.
@@ -40,7 +42,7 @@ class TierWorker:
         store_bytes: the most that a directory's entries may take. A server is limited by its own `maxmemory`.
         shard: `(rank, world_size)`: which share of the model the pool holds. It enters every stored key.
         timeout: the seconds for which a lookup or a load waits for the store.
-        queue_bytes: the most KV that may wait to be written to the store. Saves beyond it are dropped.
+        queue_bytes: the most KV that may wait to be written to the store. Beyond it, a chain's end is dropped.
 
     Raises:
         InvalidTypeError, InvalidValueError: for an argument that cannot be used, or if there would be no tier.
@@ -68,26 +70,33 @@ class TierWorker:
             raise InvalidValueError("there is no tier: give host_blocks, a store or both")
         self._timeout, self._tally, device = timeout, Tally(), Device(pool)
         self._store = None if store is None else open_store(store, store_bytes, self._timeout, self._tally)
-        self._host = HostTier(device.allocate(host_blocks))
-        self._num_blocks = pool.num_blocks
-        self._unreported = 0
-        self._dispatcher = Dispatcher(device, self._host, self._store, prefix, queue_bytes, self._timeout, self._tally)
-        self._stop = weakref.finalize(self, self._dispatcher.stop)  # Or its threads would keep the pool alive.
-        self._stop.atexit = False
+        self._host = HostTier(device, host_blocks, self._tally)
+        self._num_blocks, self._process = pool.num_blocks, os.getpid()
+        self._results: Results = SimpleQueue()  # From the dispatcher.
+        self._num_dispatched = 0
+        self._ending: dict[int, tuple[list[bool], Event | None]] = {}  # The transfers that the store has no part in.
+        self._spill_before_load: Transfer | None = None
+        self._is_closed = self._is_paused = False
+        self._dispatcher: Dispatcher | None = None
+        if self._store is not None:
+            limits = Limits(store_bytes, queue_bytes, timeout)
+            self._dispatcher = Dispatcher(device, self._store, prefix, limits, self._tally, self._results)
+            weakref.finalize(self, self._dispatcher.stop).atexit = False  # Or its threads would keep the pool alive.
 
     def submit(self, transfer: Transfer) -> None:
-        """Start a transfer. Submit them in the order of `Transfers.take`, on the stream that runs the model.
+        """Start a transfer. Submit all of `Transfers.take` in order, on the stream that runs the model.
 
-        It returns at once, except that a spill first copies the blocks that the tiers lack, and a drop waits for
-        earlier copies. Neither waits for the store.
+        It never waits for the store. On a GPU it only launches copies, and a spill makes that stream wait for its own.
+        On other devices it copies to and from host memory before it returns. A drop waits for earlier copies.
 
         Raises:
             InvalidTypeError, InvalidValueError: unless it is a `Transfer` for a pool of this size and, with a store,
                 from a manager that has a `model`.
-            StateError: after `close`.
+            StateError: after `close`, or in a forked process.
         """
         check_type("transfer", transfer, Transfer)
-        if not self._stop.alive:
+        self._check_process()
+        if self._is_closed:
             raise StateError("the tier worker is closed")
         if len(transfer.blocks) and transfer.blocks.max() >= self._num_blocks:
             raise InvalidValueError(
@@ -96,8 +105,20 @@ class TierWorker:
             )
         if self._store is not None and transfer.keys and transfer.tags[0][0] == _UNNAMED_MODEL:
             raise InvalidValueError(NEEDS_MODEL)
-        self._unreported += transfer.needs_finish
-        self._dispatcher.submit(transfer)
+        spill, self._spill_before_load = self._spill_before_load, None
+        dispatcher = None if self._is_paused else self._dispatcher
+        if transfer.needs_finish:
+            self._begin(transfer, spill if spill and spill.id + 1 == transfer.id else None, dispatcher)
+        elif transfer.kind == "spill":
+            self._spill(transfer, dispatcher)
+        elif transfer.kind == "touch":
+            self._host.index.touch(transfer.keys)
+            if dispatcher is not None:
+                dispatcher.touch(transfer)
+        else:
+            self._tally.add("deleted_blocks", self._host.index.drop(tags := set(transfer.tags[0])))
+            if self._dispatcher is not None and transfer.kind == "drop":
+                self._dispatcher.drop(tags)
 
     def poll(self, wait: bool = False) -> dict[int, list[bool]]:
         """The transfers that have ended since the last call: for each id, what to pass to `Transfers.finish`.
@@ -105,51 +126,61 @@ class TierWorker:
         The worker does not touch their blocks again. With `wait`, if any transfer is under way, it blocks until one
         ends, which the time-out bounds.
         """
-        results, ended = self._dispatcher.results, []
-        if wait and self._unreported and self._stop.alive:
-            ended.append(results.get())
+        self._check_process()
+        ending, reported = self._ending, []
+        if wait and ending and all(events := [event for _, event in ending.values()]) and events[0]:
+            events[0].synchronize()
+        elif wait and not ending and self._num_dispatched and not self._is_closed:
+            reported.append(self._results.get())
         with suppress(Empty):
-            while not results.empty():
-                ended.append(results.get_nowait())
-        self._unreported -= len(ended)
-        return dict(ended)
+            while not self._results.empty():
+                reported.append(self._results.get_nowait())
+        self._num_dispatched -= len(reported)
+        ended = [number for number, (_, event) in ending.items() if event is None or event.query()]
+        return {number: ending.pop(number)[0] for number in ended} | dict(reported)
+
+    def host_changes(self) -> dict[bytes, bool]:
+        """The keys that have entered host memory (`True`) or left it since the last call, for `report_host`."""
+        return self._host.index.take_changes()
 
     def flush(self) -> bool:
         """Wait until the store has carried out the saves and drops submitted so far.
 
-        Returns False if it fails meanwhile, or makes no progress for the time-out.
+        Returns False if it fails meanwhile or makes no progress for the time-out, or if a save since the last flush
+        did not reach it.
         """
-        if not self._stop.alive:
+        self._check_process()
+        if self._is_closed or self._dispatcher is None:
             return not self.stats().pending_drops
         self._dispatcher.catch_up()
-        return self._dispatcher.writer is None or self._dispatcher.writer.flush()
+        return self._dispatcher.writer.flush()
 
     def close(self) -> None:
         """Flush, stop the threads and free the host tier. Nothing touches the pool afterwards. Safe to call twice."""
-        if not self._stop.alive:
+        if self._is_closed:
             return
-        flushed, dispatcher = self.flush(), self._dispatcher
-        self._stop()
-        dispatcher.thread.join()
+        self.flush()
+        self._is_closed = True
         self._host.release()
-        if self._store is not None:
-            for lane in (dispatcher.reader, dispatcher.writer):
-                if lane is not None and flushed and self.stats().store_available:  # Or it may be stuck for good.
-                    lane.thread.join(self._timeout)
+        if (dispatcher := self._dispatcher) is not None and self._store is not None:
+            may_be_stuck = dispatcher.writer.is_busy or not dispatcher.reader.is_available
+            dispatcher.stop()
+            dispatcher.thread.join()
+            for thread in () if may_be_stuck else (dispatcher.reader.thread, dispatcher.writer.thread):
+                thread.join(self._timeout)
             self._store.close()
             if self.stats().pending_drops:
                 logger.error("%s still holds invalidated entries: invalidate them again", self._store.name)
 
     def stats(self) -> TierStats:
         """A snapshot of the counters. Safe on any thread."""
-        reader, writer = self._dispatcher.reader, self._dispatcher.writer
-        counts, faults = self._tally.snapshot()
+        dispatcher, (counts, faults) = self._dispatcher, self._tally.snapshot()
         return TierStats(
-            host_blocks=self._host.capacity,
-            host_used_blocks=len(self._host),
-            queued_bytes=0 if writer is None else writer.queued_bytes,
-            pending_drops=0 if writer is None else writer.pending_drops,
-            store_available=reader is not None and reader.is_available,
+            host_blocks=self._host.index.capacity,
+            host_used_blocks=len(self._host.index),
+            queued_bytes=0 if dispatcher is None else dispatcher.writer.queued_bytes,
+            pending_drops=0 if dispatcher is None else dispatcher.writer.pending_drops,
+            store_available=dispatcher is not None and dispatcher.reader.is_available,
             faults=faults,
             **counts,
         )
@@ -159,6 +190,44 @@ class TierWorker:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise StateError("tiers do not survive a fork: make them, or the engine, in the process that uses them")
+
+    def _begin(self, transfer: Transfer, spill: Transfer | None, dispatcher: Dispatcher | None) -> None:
+        """Do the host tier's part, and pass the rest on. The transfer ends whatever is raised."""
+        results, ready = [False] * len(transfer.keys), None
+        try:
+            if transfer.kind == "save":
+                results, ready = [True] * len(results), self._host.save(transfer)
+            elif transfer.kind == "load":
+                results, ready = self._host.load(transfer, spill)
+            else:
+                results = [self._host.index.row_of(key) is not None for key in transfer.keys]
+        except BaseException as error:
+            self._ending[transfer.id] = results, None
+            if not isinstance(error, Exception):
+                raise
+            self._tally.failed_copy(error)
+            return
+        if dispatcher is None or (transfer.kind != "save" and all(results)):
+            self._tally.add("missed_blocks", results.count(False))
+            self._ending[transfer.id] = results, ready
+        else:
+            self._num_dispatched += 1
+            dispatcher.save(transfer, ready) if transfer.kind == "save" else dispatcher.fetch(transfer, results, ready)
+
+    def _spill(self, spill: Transfer, dispatcher: Dispatcher | None) -> None:
+        try:
+            if dispatcher is not None:
+                dispatcher.spill(spill)
+            if spill.precedes_load:
+                self._spill_before_load = spill
+            else:
+                self._host.spill(spill)
+        except Exception as error:
+            self._tally.failed_copy(error)
 
 
 def _read_shard(shard: tuple[int, int]) -> tuple[int, int]:

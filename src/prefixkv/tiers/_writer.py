@@ -1,72 +1,103 @@
-"""The thread that changes the store: a bounded queue of writes and touches, and drops that are never given up."""
+"""The thread that changes the store: a bounded queue of writes, touches that can wait, and drops that cannot."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Set
-from itertools import count
+from collections.abc import Collection, Set
+from itertools import count, islice, takewhile
+from math import inf
+from typing import NamedTuple
 
 from prefixkv.tiers._format import Entry, Row, Tags
 from prefixkv.tiers._reader import FIRST_RETRY, LAST_RETRY
 from prefixkv.tiers._stats import Tally
 from prefixkv.tiers._store import BATCH_KEYS, WRITE_BYTES, Store
+from prefixkv.tiers._touches import Touches
 
-_MAX_TOUCHES = 2**16
+_MAX_LOST = 2**17
+
+
+class Limits(NamedTuple):
+    store_bytes: int
+    queue_bytes: int
+    timeout: float
 
 
 class Writer:
-    """Drops go before writes, and take what they cover out of the queue, so nothing stale is written after one."""
+    """Drops go before writes, and take what they cover out of the queue, so nothing stale is written after one.
 
-    def __init__(self, store: Store, block_bytes: int, queue_bytes: int, timeout: float, tally: Tally) -> None:
+    An entry that was meant for the store and did not get there is *lost*. Its children are then refused, and so are
+    lost too, since no hit could reach them.
+    """
+
+    def __init__(self, store: Store, prefix: bytes, block_bytes: int, limits: Limits, tally: Tally) -> None:
         self._store = store
         self._block_bytes = block_bytes
-        self._capacity = queue_bytes // block_bytes
-        self._timeout = timeout
+        self._capacity = limits.queue_bytes // block_bytes
+        self._timeout = limits.timeout
         self._tally = tally
         self._changed = threading.Condition()
         self._queue: OrderedDict[bytes, Entry] = OrderedDict()  # An entry stays until it is stored.
-        self._blocks = 0  # The entries of the queue that have data.
+        self._touches = Touches(prefix, limits.store_bytes // block_bytes)
+        self._lost: OrderedDict[bytes, None] = OrderedDict()
+        self._has_lost = False  # Since the last flush.
         self._drops: dict[bytes, int] = {}  # Numbered, since a tag may be dropped again while it is being deleted.
         self._numbers = count()
         self._stamp = 0
         self._progress = self._failures = 0
         self._retry_at, self._pause = 0.0, FIRST_RETRY
-        self._is_stopped = False
+        self._is_stopped = self.is_busy = False
         self.thread = threading.Thread(target=self._run, name="prefixkv-store-writer", daemon=True)
         self.thread.start()
 
     @property
     def queued_bytes(self) -> int:
-        return self._blocks * self._block_bytes
+        return len(self._queue) * self._block_bytes
 
     @property
     def pending_drops(self) -> int:
         return len(self._drops)
 
-    def admit(self, wanted: int) -> int:
-        """How many of `wanted` blocks the queue has room for. The others count as unsaved."""
-        room = self._capacity - self._blocks
-        if wanted > room:
-            self._tally.add("unsaved_blocks", wanted - room)
-            self._tally.fault("overflow", f"{self._store.name} takes blocks more slowly than they are computed")
-        return min(wanted, room)
+    @property
+    def spare_room(self) -> int:
+        """For entries that the store probably has. They leave half of the queue to those that it has not."""
+        return max(0, (self._capacity + 1) // 2 - len(self._queue))
 
-    def put(self, entries: list[Entry]) -> None:
-        """Queue a write for those with data, and a touch for the rest. Earlier entries count as more recent."""
+    def stamp(self, num_entries: int) -> range:
+        """Return times of use, of which the first is the latest. For one thread."""
+        self._stamp = max(time.time_ns(), self._stamp + num_entries)
+        return range(self._stamp, self._stamp - num_entries, -1)
+
+    def is_lost(self, key: bytes | None) -> bool:
+        return key in self._lost
+
+    def room_for(self, num_entries: int, parent: bytes | None, is_repeat: bool) -> int:
+        """Count how many entries `put` would take now."""
+        if self.is_lost(parent) or (is_repeat and self._pause > FIRST_RETRY):  # That would be lost a second time.
+            return 0
+        if num_entries > (room := self._capacity - len(self._queue)):
+            self._tally.fault("overflow", f"{self._store.name} takes blocks more slowly than they are computed")
+        return min(num_entries, room)
+
+    def put(self, chain: list[Entry], parent: bytes | None, is_repeat: bool) -> int:
+        """Queue `chain` as far as it has data, and return how far that is. The rest is lost."""
         with self._changed:
-            self._stamp = max(time.time_ns(), self._stamp + len(entries))
-            for at, (key, tags, _, data) in enumerate(entries):
-                queued = self._queue.get(key)
-                if queued is not None and queued.data is not None:
-                    data = queued.data
-                elif data is not None:
-                    self._blocks += 1
-                elif queued is None and len(self._queue) - self._blocks >= _MAX_TOUCHES:
-                    continue
-                self._queue[key] = Entry(key, tags, self._stamp - at, data)
-            self._changed.notify_all()
+            taken = [] if self.is_lost(parent) else list(takewhile(lambda entry: entry.data is not None, chain))
+            self._enqueue(taken)
+            if not is_repeat:
+                self._lose([entry.key for entry in chain[len(taken) :]])
+        return len(taken)
+
+    def put_if_room(self, entries: list[Entry]) -> None:
+        with self._changed:
+            self._enqueue(entries[: self.spare_room])
+
+    def touch(self, keys: list[bytes], tags: list[Tags], stamps: range) -> None:
+        with self._changed:
+            if self._touches.add(keys, tags, stamps):
+                self._changed.notify_all()
 
     def peek(self, key: bytes) -> Row | None:
         with self._changed:
@@ -84,16 +115,19 @@ class Writer:
             self._changed.notify_all()
 
     def flush(self) -> bool:
-        """Wait for the queue to empty. False if the store fails, or does nothing for the time-out."""
+        """Wait for all to be done. False if the store fails, does nothing for the time-out, or has lost entries."""
         with self._changed:
             failures, self._retry_at = self._failures, 0.0
-            self._changed.notify_all()
-            while (self._queue or self._drops) and self._failures == failures:
+            while (self._queue or self._drops or self._touches or self.is_busy) and self._failures == failures:
+                self._touches.hurry()
+                self._changed.notify_all()
                 progress = self._progress
                 if not self._changed.wait(self._timeout) and self._progress == progress:
                     break
             else:
-                return self._failures == failures
+                has_lost, self._has_lost = self._has_lost, False
+                return self._failures == failures and not has_lost
+            self._has_lost = False
         self._tally.fault("timeout", f"{self._store.name}: a write took over {self._timeout:g} s")
         return False
 
@@ -110,39 +144,42 @@ class Writer:
     def _work(self) -> bool:
         with self._changed:
             while not self._is_stopped:
-                has_work, pause = self._queue or self._drops, self._retry_at - time.monotonic()
-                if has_work and pause <= 0:
+                due_at = max(self._retry_at, 0.0 if self._queue or self._drops else self._touches.due_at)
+                if (pause := due_at - time.monotonic()) <= 0:
                     break
-                self._changed.wait(pause if has_work else None)
+                self._changed.wait(None if pause == inf else pause)
             else:
                 return False
-            drops, batch = dict(self._drops), [] if self._drops else self._next_batch()
+            drops, self.is_busy = dict(self._drops), True
         try:
             if drops:
                 self._delete(drops)
             else:
-                self._write(batch)
+                self._send_touches()
+                self._write()
         except Exception as error:
             self._tally.error(self._store.name, error)
             with self._changed:
                 self._give_up_queue()
                 self._failures += 1
                 self._retry_at, self._pause = time.monotonic() + self._pause, min(2 * self._pause, LAST_RETRY)
-                self._changed.notify_all()
         else:
-            with self._changed:
-                self._pause = FIRST_RETRY
-                self._changed.notify_all()
+            self._pause = FIRST_RETRY
+        with self._changed:
+            self.is_busy = False
+            self._changed.notify_all()
         return True
 
-    def _next_batch(self) -> list[Entry]:
-        batch, size = [], 0
-        for entry in self._queue.values():
-            batch.append(entry)
-            size += 0 if entry.data is None else self._block_bytes
-            if size >= WRITE_BYTES or len(batch) == BATCH_KEYS:
-                break
-        return batch
+    def _send_touches(self) -> None:
+        with self._changed:
+            due = self._touches.take_due(len(self._queue))
+        if entries := self._touches.name(due):
+            with self._changed:
+                for entry in entries:
+                    if queued := self._queue.get(entry.key):
+                        self._queue[entry.key] = queued._replace(stamp=max(entry.stamp, queued.stamp))
+            self._store.touch(entries)
+            self._progress += 1
 
     def _delete(self, drops: dict[bytes, int]) -> None:
         for deleted in self._store.drop(drops.keys()):
@@ -153,8 +190,12 @@ class Writer:
                 if self._drops[tag] == number:
                     del self._drops[tag]
 
-    def _write(self, batch: list[Entry]) -> None:
-        new = [entry for entry, found in zip(batch, self._store.touch(batch)) if not found and entry.data is not None]
+    def _write(self) -> None:
+        size = min(BATCH_KEYS, -(-WRITE_BYTES // self._block_bytes))
+        with self._changed:
+            batch = [] if self._drops else list(islice(self._queue.values(), size))
+            self._touches.note_writes(len(batch))
+        new = [entry for entry, found in zip(batch, self._store.touch(batch)) if not found] if batch else []
         for entry in self._store.write(new) if new else ():
             self._tally.add("store_saved_blocks", 1)
             self._progress += 1
@@ -163,14 +204,26 @@ class Writer:
         with self._changed:
             self._forget(batch)
 
+    def _enqueue(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._queue[entry.key] = entry
+            self._lost.pop(entry.key, None)
+        self._changed.notify_all()
+
     def _forget(self, entries: list[Entry]) -> None:
         """Take entries off the queue, unless they have been queued afresh."""
         for entry in entries:
             if self._queue.get(entry.key) is entry:
                 del self._queue[entry.key]
-                self._blocks -= entry.data is not None
+
+    def _lose(self, keys: Collection[bytes]) -> None:
+        self._tally.add("unsaved_blocks", len(keys))
+        self._has_lost |= bool(keys)
+        self._lost.update(dict.fromkeys(keys))
+        while len(self._lost) > _MAX_LOST:
+            self._lost.popitem(last=False)
 
     def _give_up_queue(self) -> None:
-        self._tally.add("unsaved_blocks", self._blocks)
+        self._lose(self._queue)
         self._queue.clear()
-        self._blocks = 0
+        self._touches.clear()

@@ -238,6 +238,8 @@ class World(Embedder):
         assert self.manager.stats() == stats
         # A fork goes back to a checkpoint if its parent moves on first.
         unindexed = [seq for seq in holders if self.recurrent and seq.index is None]
+        fetcher = self.manager._parts.scheduler.fetcher
+        arrived = [seq for seq in sequences if fetcher and seq._state in fetcher.arrivals()]
         try:
             step = self.manager.plan(sequences, max_tokens=budget, counts=counts, preempt=preempt, lookahead=lookahead)
         except CapacityError as error:
@@ -281,7 +283,8 @@ class World(Embedder):
                 others_got_on = step.sequences or step.waiting or step.preempted
                 is_thrashing = sum(len(first) < length + 16 for length in self.forced_entries.get(first, ())) >= 4
                 waits_for_ids = waits_for_ids or (first._state.has_unknown_drafts and self.groups_are_local())
-                is_excused = waits_for_ids or has_no_room_to_copy or (is_thrashing and others_got_on)
+                is_excused = bool(waits_for_ids or has_no_room_to_copy or (is_thrashing and others_got_on))
+                is_excused |= first in step.waiting and any(seq in step.sequences for seq in arrived)
                 assert first in step.sequences or is_excused, "the first did not get on"
         if step.preempted and eager and not before[eager[0]][0]:
             self.forced_entries.setdefault(eager[0], []).append(len(eager[0]))

@@ -21,8 +21,11 @@ class CacheListener:
     def point_kept(self, point: ResumePoint, publisher: Content) -> None:
         """`point` is new, or is wanted once more."""
 
+    def point_settled(self, point: ResumePoint) -> None:
+        """The sequence that kept `point` will not put a later one in its place."""
+
     def point_removed(self, point: ResumePoint) -> None:
-        """`point` is leaving the tree, with its checkpoint."""
+        """`point` is leaving the tree, with its checkpoint. The blocks before it are still there."""
 
     def dropped(self, stale: list[Dependency], renamed: bool) -> None:
         """The host has dropped all that depends on any of `stale`. If `renamed`, the model's name will change."""

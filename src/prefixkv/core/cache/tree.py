@@ -162,13 +162,13 @@ class RadixTree:
         """Unpublish an evictable leaf from `column` on, and return how many blocks that was."""
         size, num_kept = self.groups.block_size, column - node.start_column
         table = node.columns(column, node.end_column) if num_kept else node.table
+        num_blocks = len(blocks := table.blocks())
+        if self._needs_points:
+            num_blocks += sum([self.remove_point(point) for point in node.points[::-1] if point.column > column])
+            self._note_loose_end(node if num_kept else node.parent or node)
         for listener in self.listeners:
             listener.evicted(node, column, table)
-        self.allocator.unpublish(blocks := table.blocks())
-        num_blocks = len(blocks)
-        if self._needs_points:
-            num_blocks += sum([self.remove_point(point) for point in node.points if point.column > column])
-            self._note_loose_end(node if num_kept else node.parent or node)
+        self.allocator.unpublish(blocks)
         if not num_kept:
             self._withdraw_from_eviction(node)
             self._unlink(node)

@@ -60,6 +60,10 @@ class ResumePoints(CacheListener):
             listener.point_kept(point, publisher)
         return point
 
+    def settle(self, point: ResumePoint) -> None:
+        for listener in self.tree.listeners:
+            listener.point_settled(point)
+
     def use(self, point: ResumePoint, reason: Reason = Reason.GUESS) -> None:
         """Start its lifetime afresh, if it is still there."""
         is_fresh = point.rank is not None and point.used_at == self._clock and reason <= point.reason

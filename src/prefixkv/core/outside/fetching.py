@@ -8,20 +8,21 @@ lookup asks at each column for one block of a checkpoint, and the load brings al
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.cache.kinds import NEVER
-from prefixkv.core.cache.matching import PrefixMatch, last_resumable_column
+from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Reason
-from prefixkv.core.cache.table import HOLE, BlockTable
+from prefixkv.core.cache.table import HOLE
+from prefixkv.core.outside import lookups
 from prefixkv.core.outside.ledger import Ledger
 from prefixkv.core.outside.saving import Saver
+from prefixkv.core.outside.spilling import Spiller
 from prefixkv.core.outside.tier_keys import Cells, checkpoint_cells, name_blocks
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.holder import BlockHolder
@@ -29,7 +30,6 @@ from prefixkv.core.scheduling.open_steps import Claims
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.arrays import Ints, as_ints, without
-from prefixkv.core.values.content import Content
 
 _MAX_FETCHES = 256
 _MAX_TRIES = 3
@@ -42,8 +42,7 @@ class _Fetch:
     stage: Literal["looking", "found", "loading", "done"]
     num_tries: int
     expected_hit_length: int  # What the pool had at the lookup, and then after the load.
-    found: Cells = ()  # The blocks that the tiers have,
-    checkpoints: list[int] = field(default_factory=list)  # and the columns at which they have a checkpoint.
+    found: lookups.Found | None = None
 
 
 class Load(BlockHolder):
@@ -55,6 +54,7 @@ class Load(BlockHolder):
         self.is_admitted = self.shares_blocks = True
         self.last_node, self.tier_keys = tree.lock(tree.root(self.scope), 0), state.tier_keys[:]
         self.checkpoint: Ints = array("i")
+        self.reason = Reason.PROMPT  # Of the resume point at its end.
 
     @property
     def num_planned(self) -> int:
@@ -68,13 +68,13 @@ class Load(BlockHolder):
         tree, points, size = self.holders.tree, self.holders.points, self.table.groups.block_size
         tree.allocator.release(as_ints(self.table.matrix()[failed]))
         self.table.matrix()[failed] = HOLE
-        length = _longest_resumable(self, self.table) if tree.groups.count else self.num_planned * has_checkpoint
+        length = lookups.longest_resumable(self, self.table) if tree.groups.count else self.num_planned * has_checkpoint
         tree.allocator.release(without(self._truncate_table(length), HOLE))
         if length and self.publishes and self.last_node is not None:
             self._publish(self.last_node, length // size)
         last = self.last_node
-        if points and last and self.checkpoint and has_checkpoint and last.end_column * size == self.num_planned:
-            points.keep(self, last, last.end_column, Reason.PROMPT, self.checkpoint)
+        if points and last and has_checkpoint and last.end_column * size == self.num_planned:
+            points.keep(self, last, last.end_column, self.reason, self.checkpoint or None)
         tree.allocator.release(self.checkpoint)
         self._release_passed(length)
         self._release_all()
@@ -85,12 +85,13 @@ class Load(BlockHolder):
 class TierFetcher:
     """A step's `Fetcher`."""
 
-    def __init__(self, parts: Parts, ledger: Ledger, saver: Saver) -> None:
-        self._parts, self._ledger, self._saver = parts, ledger, saver
+    def __init__(self, parts: Parts, ledger: Ledger, saver: Saver, spiller: Spiller) -> None:
+        self._parts, self._ledger, self._saver, self._spiller = parts, ledger, saver, spiller
         self._block_size = parts.tree.groups.block_size
         self._claims = Claims()
         self._loads: dict[Load, int] = {}  # With the first column that each brings.
         self._fetches: WeakKeyDictionary[SequenceState, _Fetch] = WeakKeyDictionary()
+        self._arrivals: dict[SequenceState, None] = {}
 
     @property
     def holds_blocks(self) -> bool:
@@ -99,6 +100,11 @@ class TierFetcher:
     def held(self) -> list[Ints]:
         saves = [as_ints(each.blocks) for each, _ in self._ledger.awaited.values() if each.kind == "save"]
         return saves + [blocks for load in self._loads for blocks in (load.table.blocks(), load.checkpoint)]
+
+    def arrivals(self) -> Collection[SequenceState]:
+        if self._arrivals:
+            self._arrivals = {state: None for state in self._arrivals if not (state.is_admitted or state.is_closed)}
+        return self._arrivals
 
     def find_load(self, state: SequenceState, column: int) -> BlockHolder | None:
         may_hit = self._claims and (column + 1) * self._block_size <= state.max_hit_length
@@ -110,6 +116,7 @@ class TierFetcher:
         has_lost_hit = fetch and fetch.stage in ("found", "done") and match.num_tokens < fetch.expected_hit_length
         if has_lost_hit and num_tries <= _MAX_TRIES:
             fetch = None  # Nothing holds a waiting sequence's hit, and the pool has evicted some of it meanwhile.
+            self._arrivals.pop(state, None)
         if fetch is not None and fetch.stage != "found":
             waits = fetch.stage != "done"
         elif match.num_tokens // self._block_size >= state.max_hit_length // self._block_size:
@@ -126,46 +133,31 @@ class TierFetcher:
     def note_hit(self, match: PrefixMatch) -> None:
         if match.num_tokens:
             checkpoint = match.point.checkpoint if match.point else None
-            self._saver.touch(match.table.ids + checkpoint if checkpoint else match.table.ids, is_hit=True)
-
-    def _published(self, state: SequenceState) -> BlockTable:
-        """Return the tree's blocks for all the columns that `state` may hit, with holes where it has none."""
-        tree, num_columns = self._parts.tree, state.max_hit_length // self._block_size
-        table = BlockTable.of_holes(tree.groups, num_columns)
-        if root := tree.roots.get(state.scope.key):
-            table.replace(0, tree.walk(root, state, num_columns)[2])
-        return table
+            self._saver.note_hit(match.table.ids + checkpoint if checkpoint else match.table.ids)
 
     def _look_up(self, state: SequenceState, fetch: _Fetch) -> bool:
-        groups, first = self._parts.tree.groups, fetch.expected_hit_length // self._block_size
-        is_missing = np.ones((state.max_hit_length // self._block_size - first, groups.count + bool(groups.recurrent)))
-        if groups.count:
-            is_missing[:, : groups.count] = self._published(state).matrix()[first:] == HOLE
-        columns, places = is_missing.nonzero()
-        columns += first
-        is_checkpoint = places == groups.count
-        places[is_checkpoint] += groups.checkpoint_blocks - 1  # The block that a tier is the first to evict.
+        tree = self._parts.tree
+        cells = lookups.cells_to_look_up(tree, state, fetch.expected_hit_length, state.max_hit_length)
 
         def note_found(is_found: NDArray[np.bool_]) -> None:
-            fetch.stage, fetch.found = "found", (columns[is_found & ~is_checkpoint], places[is_found & ~is_checkpoint])
-            fetch.checkpoints = (columns[is_found & is_checkpoint] + 1).tolist()
+            fetch.stage, fetch.found = "found", lookups.found_among(tree, cells, is_found)
 
-        if len(columns):
+        if has_cells := bool(len(cells[0])):
             self._fetches[state] = fetch
-            self._ledger.post("lookup", *name_blocks(self._parts.model, state, (columns, places)), on_finish=note_found)
-        return bool(len(columns))
+            self._spiller.spill()  # A builder may just have evicted what is asked for.
+            self._ledger.post("lookup", *name_blocks(self._parts.model, state, cells), on_finish=note_found)
+        return has_cells
 
     def _load(
         self, state: SequenceState, fetch: _Fetch, match: PrefixMatch, available: int, allocate: Callable[[int], Ints]
     ) -> bool:
-        tree, table, size = self._parts.tree, self._published(state), self._block_size
-        obtainable = table.columns(0, table.num_columns)
-        obtainable.matrix()[tuple(each[fetch.found[0] < table.num_columns] for each in fetch.found)] = 0
-        length = _longest_resumable(state, obtainable) if tree.groups.count else NEVER
-        if tree.groups.recurrent:
-            state.request.num_in_tiers = length if tree.groups.count else 0
-            positions = [column * size for column in fetch.checkpoints]
-            length = _last_reachable(positions, min(length, state.max_hit_length), obtainable)
+        tree, size, found = self._parts.tree, self._block_size, fetch.found
+        assert found is not None
+        table = lookups.published_table(tree, state, state.max_hit_length)
+        obtainable = lookups.obtainable_table(table, found)
+        length = lookups.longest_hit(state, obtainable, found.checkpoints, state.max_hit_length)
+        if tree.groups.needs_points and tree.groups.full:
+            state.request.num_in_tiers = lookups.count_unbroken_columns(obtainable) * size
         for each in (table, obtainable):
             each.keep_for(length, keep_last=not tree.groups.full)  # The tree has no leaf without a block.
         missing, known = ((table.matrix() == HOLE) & (obtainable.matrix() != HOLE)).nonzero(), without(table.ids, HOLE)
@@ -179,7 +171,6 @@ class TierFetcher:
             tree.unlock(tree.lock(match.node, match.num_equal_columns), state)  # Keeps the known part recent.
         blocks = allocate(count)
         table.matrix()[missing], load.checkpoint = blocks[:num_missing], blocks[num_missing:]
-        self._saver.spill()  # Before the load that overwrites them.
         load.table.extend(table.ids)
         self._loads[load] = match.num_tokens // size
         self._claims.add(load, self._loads[load])
@@ -191,24 +182,18 @@ class TierFetcher:
             failed = tuple(each[~has_arrived[:num_missing]] for each in missing)
             fetch.stage, fetch.expected_hit_length = "done", load.finish(failed, bool(has_arrived[num_missing:].all()))
             if tree.groups.recurrent and not has_arrived.all():  # Try an earlier checkpoint, which may be whole.
-                fetch.checkpoints = [column for column in fetch.checkpoints if column * size < length]
+                found.checkpoints[:] = [column for column in found.checkpoints if column * size < length]
                 fetch.num_tries, fetch.expected_hit_length = fetch.num_tries + 1, 0
                 fetch.stage = "found" if fetch.num_tries <= _MAX_TRIES else "done"
-            if state.is_closed and self._saver.client is not None:
-                self._saver.client.note_abandoned_load()
+            if fetch.expected_hit_length > match.num_tokens:
+                self._arrivals[state] = None
+            if state.is_closed and self._spiller.client is not None:
+                self._spiller.client.note_abandoned_load()
 
         cells = tuple(map(np.concatenate, zip(missing, checkpoint_cells(tree.groups, length // size))))
-        self._ledger.post("load", *name_blocks(self._parts.model, load, cells), blocks, on_finish=finish)
+        keys, tags = name_blocks(self._parts.model, load, cells)
+        if self._spiller.is_branch(load, length // size):
+            load.reason = Reason.BRANCH
+        self._spiller.spill(precedes_load=True)
+        self._ledger.post("load", keys, tags, blocks, on_finish=finish)
         return True
-
-
-def _last_reachable(positions: list[int], limit: int, table: BlockTable) -> int:
-    """Find the last of `positions`, up to `limit`, at which a checkpoint and the blocks of `table` allow a hit."""
-    return next((each for each in reversed(positions) if each <= limit and table.has_blocks_for(each)), 0)
-
-
-def _longest_resumable(content: Content, table: BlockTable) -> int:
-    """Find the last position at which a sequence can resume. Unlike the tree, `table` has holes in full groups too."""
-    first_holes = [ids.index(HOLE) for ids in map(table.group, table.groups.full) if HOLE in ids]
-    after_last_block = int((table.matrix() != HOLE).nonzero()[0].max(initial=-1)) + 1
-    return last_resumable_column(content, table, min([after_last_block, *first_holes])) * table.groups.block_size

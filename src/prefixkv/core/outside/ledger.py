@@ -33,7 +33,13 @@ class Transfer:
     tags: Tags
     """For each key, opaque names of what `invalidate` and `clear` can delete it by. The model's is first."""
     reused: list[bool] = field(default_factory=list)
-    """For a spill, whether each block was hit while it was in the pool."""
+    """For a spill, whether each block is worth writing to a store that lacks it: it was hit, or never saved."""
+    parent: bytes | None = None
+    """For a save, the key of the block that the first follows. If a tier lost that, these are of no use to it."""
+    is_repeat: bool = False
+    """Whether a save offers a whole chain again, since some of it was refused. Only that part needs storing."""
+    precedes_load: bool = False
+    """Whether a spill makes room for the load that comes next, so that a full tier can exchange the two."""
 
     @property
     def needs_finish(self) -> bool:
@@ -49,14 +55,19 @@ class Ledger:
         self._ids = count()
 
     def post(
-        self, kind: Kind, keys: list[bytes], tags: Tags, blocks: Any = (), on_finish: OnFinish | None = None
-    ) -> Transfer:
-        transfer = Transfer(next(self._ids), kind, keys, np.array(blocks, np.int32), tags)
+        self,
+        kind: Kind,
+        keys: list[bytes],
+        tags: Tags,
+        blocks: Any = (),
+        on_finish: OnFinish | None = None,
+        **more: Any,
+    ) -> None:
+        transfer = Transfer(next(self._ids), kind, keys, np.array(blocks, np.int32), tags, **more)
         self.queue.append(transfer)
         if on_finish is not None:
             self.awaited[transfer.id] = transfer, on_finish
             self.num_awaited[kind] += 1
-        return transfer
 
     def finish(self, transfer_id: int, results: NDArray[np.bool_]) -> None:
         transfer, on_finish = self.awaited.pop(transfer_id)

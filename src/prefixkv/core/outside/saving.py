@@ -1,14 +1,10 @@
-"""What the pool tells its tiers.
+"""What the pool tells its tiers about the blocks that it has.
 
-Published blocks are *saved* at once, so that eviction never waits for a store. A tier does not see the pool's hits,
-so it is told of them by a *touch*. A tier may still have lost a block by the time the pool evicts it, so a host can
-ask for a *spill*: a last chance to copy it.
+Blocks are *saved* early, so that eviction never waits for a store: those of full groups as they are published, and
+those of a resume point once it is settled. A tier does not see the pool's hits, so it is told of them by a *touch*.
 """
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,115 +13,108 @@ from prefixkv.core.cache.listener import CacheListener
 from prefixkv.core.cache.node import Node, Reason, ResumePoint
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.outside.ledger import Ledger
-from prefixkv.core.outside.tier_keys import Cells, checkpoint_cells, name_blocks, tag
+from prefixkv.core.outside.names import BlockNames, Ids
+from prefixkv.core.outside.tier_keys import Cells, checkpoint_cells, name_blocks
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Ints, as_numpy
-from prefixkv.core.values.content import Content, Dependency
-
-
-@dataclass
-class TierClient:
-    """Tiers in the manager's own process, which can be called as soon as there is urgent work."""
-
-    hand_over: Callable[[], None]
-    """Called when a spill or a drop has been queued."""
-    note_abandoned_load: Callable[[], None]
-    """Called when a load ends after its sequence has closed."""
-    has_store: bool
-    stored_model: str | None = None
-    """While the store is paused, the model of the entries in it."""
+from prefixkv.core.values.arrays import Ints, as_ints, as_numpy
+from prefixkv.core.values.content import Content
 
 
 class Saver(CacheListener):
-    """It keeps the key and tags of each published block, by block id, so that a touch or an eviction hashes nothing.
-
-    The blocks of a partial node have none, nor have those that were published before tiers were attached.
-    """
-
-    def __init__(self, parts: Parts, ledger: Ledger, client: TierClient | None) -> None:
-        self._parts, self._ledger, self.client = parts, ledger, client
-        num_blocks = parts.tree.allocator.num_blocks
-        self._keys, self._tags = np.zeros(num_blocks, "V32"), np.empty(num_blocks, object)
-        self._is_named, self._is_reused = np.zeros((2, num_blocks), bool)
-        self._evicted: list[NDArray[np.int32]] = []  # Since the last spill. Nothing is published until the next.
-        self._has_spilled = False
-        self.spills = client is not None
-        self.notify_of_spill = None if client is None else client.hand_over
+    def __init__(self, parts: Parts, ledger: Ledger, names: BlockNames) -> None:
+        self._parts, self._ledger, self._names = parts, ledger, names
+        self._groups = parts.tree.groups
+        self._settled: dict[ResumePoint, None] = {}
 
     def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
         assert isinstance(publisher, BlockHolder)
-        if not (blocks := table.blocks()) or node.num_tokens < table.groups.block_size:
+        groups, names = self._groups, self._names
+        if not (blocks := table.blocks()) or node.num_tokens < groups.block_size:
             return
-        columns, groups = (table.matrix() != HOLE).nonzero()
-        if not self._name_and_save(publisher, (columns + column, groups), blocks[:]):
-            return
-        # Parents should outlast these blocks in a tier. Touching them each time that the sequence has grown by
-        # about an eighth keeps the cost per block constant.
-        shift = max(0, column.bit_length() - 4)
-        if column and column >> shift != (column + table.num_columns) >> shift:
-            self.touch(publisher.table.columns(0, column).ids, is_hit=False)
-
-    def evicted(self, node: Node, column: int, table: BlockTable) -> None:
-        self._forget(table.ids)
+        columns, places = (table.matrix() != HOLE).nonzero()
+        self._name(publisher, (columns + column, places), blocks)
+        # Where a hit needs a resume point, blocks are of use only if one follows.
+        is_loaded = not isinstance(publisher, SequenceState)
+        if is_loaded or not groups.needs_points:
+            names.is_needed[names.named_in(self._in_full_groups(table))] = True
+        if isinstance(publisher, SequenceState):
+            end = publisher.placement.next_point_is_past if publisher.placement else column + table.num_columns
+            if len(ids := names.named_in(self._in_full_groups(table)[: max(0, end - column)])):
+                self._save_after_parents(ids, publisher.table, column, table.num_columns)
 
     def point_kept(self, point: ResumePoint, publisher: Content) -> None:
-        """A guess is not saved, since it would take a tier's memory from what is wanted."""
         assert isinstance(publisher, BlockHolder)
-        if point.checkpoint and point.reason > Reason.GUESS and not self._is_named[point.checkpoint[0]]:
-            self._name_and_save(publisher, checkpoint_cells(publisher.table.groups, point.column), point.checkpoint)
+        if point.checkpoint and not self._names.is_named[point.checkpoint[0]]:
+            self._name(publisher, checkpoint_cells(self._groups, point.column), point.checkpoint)
+
+    def point_settled(self, point: ResumePoint) -> None:
+        self._settled[point] = None
 
     def point_removed(self, point: ResumePoint) -> None:
-        if point.checkpoint:
-            self._forget(point.checkpoint)
+        self._settled.pop(point, None)
 
-    def dropped(self, stale: list[Dependency], renamed: bool) -> None:
-        client, models = self.client, [self._parts.model]
-        if client is not None and client.stored_model is not None:
-            models.append(client.stored_model)
-        self._evicted.clear()  # These were stale, and must not be spilled.
-        # Under a new name the old entries cannot be hit, and other processes may still serve the old weights.
-        tags = tuple(tag(model, *dependency) for model in models for dependency in stale)
-        self._ledger.post("forget" if renamed else "drop", [], [tags])
-        if client is not None:
-            client.hand_over()
+    def save_settled_points(self) -> None:
+        """A save holds blocks, which a point that settles inside a `plan` or a `close` must not come to do there."""
+        points, is_offered = self._settled, self._names.is_offered
+        self._settled = {}
+        for point in points:
+            before, own = self._names.read_at(point)
+            ids = np.concatenate([before, own])
+            if point.reason > Reason.GUESS and len(new := ids.compress(~is_offered[ids])):
+                self._save_again_if_refused(old := ids.compress(is_offered[ids]))
+                self._save(new, before.compress(is_offered[before])[-1:])
+                self._touch(ids if len(old) else old)
 
-    def touch(self, blocks: Ints, is_hit: bool) -> None:
-        if len(ids := self._named_in(blocks)):
-            self._is_reused[ids] |= is_hit
-            self._ledger.post("touch", self._keys[ids].tolist(), self._tags[ids].tolist())
+    def note_hit(self, blocks: Ints) -> None:
+        ids = self._names.named_in(blocks)
+        self._names.is_reused[ids] = True
+        self._save_again_if_refused(ids := ids.compress(self._names.is_offered[ids]))
+        self._touch(ids)
 
-    def spill(self) -> None:
-        if self._evicted:
-            ids = np.concatenate(self._evicted[::-1])  # Children were evicted first.
-            transfer = self._ledger.post("spill", self._keys[ids].tolist(), self._tags[ids].tolist(), ids)
-            transfer.reused.extend(self._is_reused[ids].tolist())
-            self._evicted, self._has_spilled = [], True
+    def _name(self, publisher: BlockHolder, cells: Cells, blocks: Ints) -> None:
+        self._names.assign(ids := as_numpy(blocks), *name_blocks(self._parts.model, publisher, cells))
+        self._names.is_offered[ids] = not isinstance(publisher, SequenceState)
 
-    def end_plan(self) -> None:
-        self.spill()
-        has_spilled, self._has_spilled = self._has_spilled, False
-        if has_spilled and self.notify_of_spill is not None:
-            self.notify_of_spill()
+    def _in_full_groups(self, table: BlockTable) -> Ids:
+        return table.matrix().take(self._groups.full, axis=1)
 
-    def _name_and_save(self, publisher: BlockHolder, cells: Cells, blocks: Ints) -> bool:
-        """Return whether they are saved, which they are unless they have just come from a tier."""
-        allocator, ids = self._parts.tree.allocator, as_numpy(blocks)
-        keys, tags = name_blocks(self._parts.model, publisher, cells)
-        self._keys[ids], self._tags[ids] = np.frombuffer(b"".join(keys), "V32"), np.fromiter(tags, object, len(tags))
-        self._is_named[ids], self._is_reused[ids] = True, False
-        if is_computed := isinstance(publisher, SequenceState):
-            allocator.hold(blocks)
-            self._ledger.post("save", keys, tags, ids, on_finish=lambda _: allocator.release(blocks))
-        return is_computed
+    def _offered_between(self, table: BlockTable, first: int, end: int) -> Ids:
+        ids = self._names.named_in(self._in_full_groups(table.columns(first, end)))
+        return ids.compress(self._names.is_offered[ids])
 
-    def _forget(self, blocks: Ints) -> None:
-        ids = self._named_in(blocks)
-        self._is_named[ids] = False
-        if len(ids) and self.spills:
-            self._evicted.append(ids)
+    def _save_after_parents(self, ids: Ids, table: BlockTable, column: int, num_columns: int) -> None:
+        # Parents should outlast these blocks in a tier. Seeing to them each time that the sequence has grown by
+        # about an eighth keeps the cost per block constant.
+        shift = max(0, column.bit_length() - 4)
+        is_due = column >> shift != (column + num_columns) >> shift
+        parents = self._offered_between(table, 0 if is_due else column - 1, column)
+        if is_due:
+            self._save_again_if_refused(parents)
+        self._save(ids, parents[-1:])
+        if is_due:
+            self._touch(parents)
 
-    def _named_in(self, blocks: Ints) -> NDArray[np.int32]:
-        ids = as_numpy(blocks)
-        return ids.compress((ids != HOLE) & self._is_named[ids])
+    def _save_again_if_refused(self, chain: Ids) -> None:
+        """A store takes no block whose parent it was not given, so the chain could never grow there otherwise."""
+        if self._names.is_refused[chain].any():
+            self._save(chain, chain[:0], is_repeat=True)
+
+    def _save(self, ids: Ids, parent: Ids, is_repeat: bool = False) -> None:
+        """`parent` has the block before the first, if the tiers were offered one."""
+        names, allocator, blocks = self._names, self._parts.tree.allocator, as_ints(ids)
+
+        def finish(is_saved: NDArray[np.bool_]) -> None:
+            names.is_refused[ids] = ~is_saved
+            names.is_refused[parent] |= not is_saved[0]
+            allocator.release(blocks)
+
+        allocator.hold(blocks)
+        names.is_offered[ids] = True
+        parent_key = names.of(parent)[0][0] if len(parent) else None
+        self._ledger.post("save", *names.of(ids), ids, finish, parent=parent_key, is_repeat=is_repeat)
+
+    def _touch(self, ids: Ids) -> None:
+        if len(ids):
+            self._ledger.post("touch", *self._names.of(ids))

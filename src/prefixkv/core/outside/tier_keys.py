@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hashlib import sha256
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.kinds import key_fields
 from prefixkv.core.scheduling.holder import BlockHolder
-from prefixkv.core.values.content import Dependency
+from prefixkv.core.values.content import Content, Dependency
 from prefixkv.core.values.digest import encode_scalar
 from prefixkv.core.values.hashing import block_keys
 
@@ -23,21 +24,34 @@ The k blocks of a checkpoint count as k more groups, in the column that ends at 
 """
 
 
+class Chain(NamedTuple):
+    """A key is a SHA-256 chain over the columns of `content`, and then the group."""
+
+    model: str
+    groups: Groups
+    content: Content
+    links: list[bytes]
+    """One for each column, as far as they have been needed."""
+
+    def keys(self, cells: Cells) -> list[bytes]:
+        model, groups, content, links = self
+        size, columns = groups.block_size, cells[0].tolist()
+        if links:
+            parent = links[-1]
+        else:
+            fields = ("prefixkv block", model, size, groups.count, *key_fields(groups.kinds))
+            if groups.recurrent:
+                fields += (f"recurrent {groups.checkpoint_blocks}",)
+            parent = sha256(b"".join(map(encode_scalar, fields)) + content.scope.key).digest()
+        for key in block_keys(content, len(links) * size, (columns[-1] + 1) * size, size):
+            links.append(parent := sha256(parent + b"c" + key).digest())
+        return [sha256(links[column] + b"g%d" % group).digest() for column, group in zip(columns, cells[1].tolist())]
+
+
 def name_blocks(model: str, holder: BlockHolder, cells: Cells) -> tuple[list[bytes], Tags]:
-    """Return the key and the tags of each block. A key is a SHA-256 chain over the columns, and then the group."""
-    groups, chain, columns = holder.table.groups, holder.tier_keys, cells[0].tolist()
-    size = groups.block_size
-    if chain:
-        parent = chain[-1]
-    else:
-        fields = ("prefixkv block", model, size, groups.count, *key_fields(groups.kinds))
-        if groups.recurrent:
-            fields += (f"recurrent {groups.checkpoint_blocks}",)
-        parent = sha256(b"".join(map(encode_scalar, fields)) + holder.scope.key).digest()
-    for key in block_keys(holder, len(chain) * size, (columns[-1] + 1) * size, size):
-        chain.append(parent := sha256(parent + b"c" + key).digest())
-    keys = [sha256(chain[column] + b"g%d" % group).digest() for column, group in zip(columns, cells[1].tolist())]
-    return keys, _tags(model, holder, columns)
+    """Return the key and the tags of each block."""
+    keys = Chain(model, holder.table.groups, holder, holder.tier_keys).keys(cells)
+    return keys, _tags(model, holder, cells[0].tolist())
 
 
 def checkpoint_cells(groups: Groups, column: int) -> Cells:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from prefixkv._checks import describe
+from prefixkv._checks import check_type, describe
 from prefixkv.core.outside.fetching import TierFetcher
 from prefixkv.core.outside.ledger import Ledger, Transfer
-from prefixkv.core.outside.saving import Saver, TierClient
+from prefixkv.core.outside.lookups import hit_with
+from prefixkv.core.outside.names import BlockNames
+from prefixkv.core.outside.saving import Saver
+from prefixkv.core.outside.spilling import Spiller, TierClient
+from prefixkv.core.outside.tier_keys import Chain
 from prefixkv.core.parts import Parts
+from prefixkv.core.scheduling.state import SequenceState
+from prefixkv.core.values.content import Content
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 
@@ -20,9 +26,11 @@ class Transfers:
     def __init__(self, parts: Parts, client: TierClient | None = None) -> None:
         self._parts = parts
         self._ledger = Ledger()
-        self._saver = Saver(parts, self._ledger, client)
-        parts.scheduler.fetcher = TierFetcher(parts, self._ledger, self._saver)
-        parts.tree.listeners.insert(0, self._saver)
+        names = BlockNames(parts.tree.allocator.num_blocks)
+        self._saver, self._spiller = Saver(parts, self._ledger, names), Spiller(parts, self._ledger, names, client)
+        self._in_host: set[bytes] = set()
+        parts.scheduler.fetcher = TierFetcher(parts, self._ledger, self._saver, self._spiller)
+        parts.tree.listeners[:0] = self._saver, self._spiller
 
     @property
     def closed(self) -> bool:
@@ -36,19 +44,22 @@ class Transfers:
 
     def take(self) -> list[Transfer]:
         """The transfers that have arisen since the last call. Carry them out in this order."""
+        if not self.closed:
+            self._saver.save_settled_points()
         taken, self._ledger.queue = self._ledger.queue, []
         return taken
 
     def finish(self, transfer_id: int, succeeded: Iterable[bool] | None = None) -> None:
-        """End a transfer. For a lookup or a load, `succeeded` says for each key whether it was found or arrived.
+        """End a transfer. `succeeded` says for each key whether it was found, has arrived or was accepted for saving.
 
-        `None` means that none did. Every rank must make the same calls at the same points. Raises
-        `InvalidValueError` for an unknown id or the wrong number of results.
+        `None` means that nothing was found or has arrived, and that a save refused nothing. Every rank must make the
+        same calls at the same points. Raises `InvalidValueError` for an unknown id or the wrong number of results.
         """
         if transfer_id not in self._ledger.awaited:
             raise InvalidValueError(f"transfer {transfer_id!r} is not open: finish those with needs_finish, once each")
-        keys = self._ledger.awaited[transfer_id][0].keys
-        results = np.zeros(len(keys), bool) if succeeded is None else np.array(list(succeeded), bool)
+        transfer = self._ledger.awaited[transfer_id][0]
+        keys = transfer.keys
+        results = np.full(len(keys), transfer.kind == "save") if succeeded is None else np.array(list(succeeded), bool)
         if results.shape != (len(keys),):
             raise InvalidValueError(f"transfer {transfer_id} has {len(keys)} keys, not {len(results)}")
         self._ledger.finish(transfer_id, results)
@@ -61,12 +72,33 @@ class Transfers:
         """
         if notify is not None and not callable(notify):
             raise InvalidTypeError(f"notify must be a function of no arguments, not {describe(notify)}")
-        self._saver.spills, self._saver.notify_of_spill = True, notify
+        self._spiller.is_enabled, self._spiller.notify = True, notify
+
+    def report_host(self, changes: Mapping[bytes, bool]) -> None:
+        """Say which keys have entered host memory (`True`) or left it, as `TierWorker.host_changes` gives them.
+
+        That is optional. It informs `explain`, `probe` and events, and no decision.
+        """
+        check_type("changes", changes, Mapping)
+        if not self.closed:
+            for key, is_held in changes.items():
+                (self._in_host.add if is_held else self._in_host.discard)(key)
 
     def close(self) -> None:
         """Turn offloading off. Safe to call twice. Raises `StateError` unless every transfer has been finished."""
         if self.pending:
             raise StateError(f"{self.pending} transfers are open: finish them before closing")
         if not self.closed:
-            self._parts.scheduler.fetcher = self._saver.client = self._saver.notify_of_spill = None
+            self.report_host(dict.fromkeys(self._in_host, False))
+            self._parts.scheduler.fetcher = self._spiller.client = self._spiller.notify = None
             self._parts.tree.listeners.remove(self._saver)
+            self._parts.tree.listeners.remove(self._spiller)
+
+    def _count_loadable(self, content: Content, hit_length: int) -> int:
+        """Count the tokens past the pool's hit that the host tier would add."""
+        if not self._in_host:
+            return 0
+        tree = self._parts.tree
+        limit = content.max_hit_length if isinstance(content, SequenceState) else len(content.tokens) - 1
+        chain = Chain(self._parts.model, tree.groups, content, [])
+        return hit_with(self._in_host, chain, tree, hit_length, limit) - hit_length

@@ -7,7 +7,7 @@ Who gets how much is decided by its two subclasses: `Plan` by our policy, and `B
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from prefixkv.core.cache.matching import PrefixMatch
@@ -32,6 +32,9 @@ class Fetcher(Protocol):
 
     def held(self) -> list[Ints]:
         """List the blocks that transfers hold until they end."""
+
+    def arrivals(self) -> Collection[SequenceState]:
+        """List the sequences whose load has arrived, and which have yet to be admitted."""
 
     def find_load(self, state: SequenceState, column: int) -> BlockHolder | None:
         """Find a load that is bringing this column of `state`, if it could hit that."""

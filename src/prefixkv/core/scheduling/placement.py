@@ -12,6 +12,7 @@ from __future__ import annotations
 from copy import copy
 from itertools import islice, takewhile
 
+from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Node, Reason, ResumePoint
 from prefixkv.core.cache.table import BlockTable
@@ -45,6 +46,9 @@ class Placement:
         self._turn = own[0].turn if own else self._earlier[0].turn + 1 if self._earlier else 0
         self._left_behind: list[ResumePoint] = []  # The last turn's points in what this one does not repeat.
         self._rewrite: tuple[int, int] | None = None  # Of the last turn's prompt, the tokens that it lacks and has.
+        self._has_ended = False
+        self.next_point_is_past = self._prompt_column if groups.recurrent else NEVER
+        """Up to this column, a point that settles is sure to follow."""
 
         if groups.recurrent:
             if match.num_tokens <= length:
@@ -112,6 +116,8 @@ class Placement:
         points = self._points
         point = points.keep(self._holder, last, column, reason, checkpoint)
         self.last_published = max(self.last_published, column)
+        if reason != Reason.REPLY or self._has_ended:
+            points.settle(point)
         if column >= self._prompt_column:
             point.prompt_length, point.turn = self._holder.prompt_length, self._turn
         if reason == Reason.EARLIER_TURN:
@@ -142,7 +148,7 @@ class Placement:
 
     def end(self, last: Node) -> None:
         """Its sequence is about to release the path to `last`."""
-        points, end_column = self._points, last.end_column
+        points, end_column, self._has_ended = self._points, last.end_column, True
         if not self._groups.recurrent and end_column > self._hit_column:
             self.keep_reached(last)
             is_in_prompt = not self._prompt_points and end_column >= self._prompt_column
@@ -153,6 +159,7 @@ class Placement:
         for point in own:
             point.is_warm_up = not self._turn and len(self._holder.tokens) <= self._holder.prompt_length + 1
             points.use(point)
+            points.settle(point)
 
     @property
     def _reply_columns(self) -> int:

@@ -36,6 +36,7 @@ class Plan(Grants):
         self._preemption: Preemption | None = None  # Made when a sequence first lacks blocks.
         self._reserved = 0  # Of `_available`, what earlier sequences need in later steps. The rest is *spare*.
         self._is_full = False  # Whether no more are admitted.
+        self._arrivals: dict[int, int] = {}  # By list index, the blocks needed by those whose load has just arrived.
         self._num_awaited_indices = 0
         self.num_running = 0
         self.prefills: list[int] = []  # Those that run, but not as a plain decode of their last token.
@@ -56,6 +57,8 @@ class Plan(Grants):
                 del unstarted[state]
             at_zero = [at for at in self._batch.find(unstarted) if not starts[at]]
             starts[at_zero] = ends[at_zero] = 1  # As if they held a token, since they do hold blocks.
+        if self._fetcher:
+            self._note_arrivals(self._fetcher, caps)
         for at in chain(undecided, (len(states),)):
             num_decoding = at - cursor
             if num_decoding >= self._budget or at >= self._stop:
@@ -67,7 +70,7 @@ class Plan(Grants):
             self._budget -= num_decoding
             self.num_running += num_decoding
             cursor, state = at + 1, states[at]
-            if self._is_full and not state.is_admitted:
+            if self._is_full and not state.is_admitted and at not in self._arrivals:
                 continue
             row, cap = state.row, self._budget if caps is None else min(caps[at], self._budget)
             start = rows.num_planned[row]
@@ -115,7 +118,8 @@ class Plan(Grants):
             if self._preempts and not is_first:
                 headroom = count_headroom(state, self.ends[:at])
         while True:
-            spare = self._available - self._reserved - headroom
+            for_arrivals = self._count_kept_for_arrivals(at) if self._arrivals else 0
+            spare = self._available - self._reserved - headroom - for_arrivals
             cost = sequence_cost(state, spare, self._lookahead)
             column = cost.match.num_tokens // size
             if claimant := self._find_claimant(state, column):
@@ -127,7 +131,9 @@ class Plan(Grants):
                     limit = min(state.max_hit_length, load.num_planned)
                     self._reserve_unshared(state, cost, load.agrees_until(state, limit))
             elif cost.peak_blocks > spare:
-                if not (self._preempts and is_first):
+                if for_arrivals:
+                    self._yield_to_arrivals(at)
+                elif not (self._preempts and is_first):
                     self._starve(at)
                 elif self._force_entry(at, state, cost, spare):
                     continue
@@ -186,6 +192,25 @@ class Plan(Grants):
         if waits and self._preempts:  # Whoever was admitted on its blocks meanwhile would have to be preempted.
             self._reserved += max(0, cost.peak_blocks - num_taken)
         return waits
+
+    def _note_arrivals(self, fetcher: Fetcher, caps: list[int] | None) -> None:
+        """Whoever took the blocks of a load before their first use would have them loaded twice."""
+        available = self._available
+        for at in sorted(self._batch.find(fetcher.arrivals())):
+            num_blocks = sequence_cost(self._batch.states[at], available, self._lookahead, exact=True).peak_blocks
+            if num_blocks <= available and (caps is None or caps[at]):
+                self._arrivals[at] = num_blocks
+                available -= num_blocks
+
+    def _count_kept_for_arrivals(self, at: int) -> int:
+        return 0 if at in self._arrivals else sum([n for other, n in self._arrivals.items() if at < other < self._stop])
+
+    def _yield_to_arrivals(self, at: int) -> None:
+        """It waits, and of those behind it only they are admitted."""
+        arrivals = self._arrivals
+        self.waiting.append(at)
+        self._stop_admitting(min(max(arrivals), self._stop - 1))
+        self._arrivals = arrivals
 
     def _force_entry(self, at: int, state: SequenceState, cost: AdmissionCost, spare: int) -> bool:
         """Call `_make_room` for the first sequence, which alone may preempt while it holds nothing."""
@@ -350,6 +375,7 @@ class Plan(Grants):
 
     def _stop_admitting(self, at: int) -> None:
         """The walk can now end at the last sequence that holds blocks."""
+        self._arrivals = {}
         if not self._is_full:
             self._is_full = True
             holding = self.starts[: self._stop].nonzero()[0]

@@ -1,0 +1,71 @@
+"""Marks of use that wait to be sent to the store.
+
+Sending them takes Python time for each block, which a hit's forward pass would lose to the writer's thread. So they
+are collected for a while, and a prefix that is hit often is sent once.
+"""
+
+from __future__ import annotations
+
+import time
+from math import inf
+
+from prefixkv.tiers._format import Entry, Tags, stored_key
+from prefixkv.tiers._store import BATCH_KEYS
+
+_DELAY_SECONDS = 2.0
+_DELAY_SHARE = 1 / 16  # Of the store, the most that is written meanwhile. More could evict what is about to be marked.
+_MAX_TOUCHES = 2**16
+
+_Touch = tuple[bytes, tuple[Tags, int]]
+
+
+class Touches:
+    """Its keys are the manager's. The writer's lock guards it."""
+
+    def __init__(self, prefix: bytes, store_blocks: int) -> None:
+        self._prefix = prefix
+        self._max_writes = store_blocks * _DELAY_SHARE
+        self._waiting: dict[bytes, tuple[Tags, int]] = {}
+        self._waiting_until, self._num_writes = inf, 0
+        self._due: list[_Touch] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting or self._due)
+
+    @property
+    def due_at(self) -> float:
+        return 0.0 if self._due else self._waiting_until
+
+    def add(self, keys: list[bytes], tags: list[Tags], stamps: range) -> bool:
+        """Return whether `due_at` has moved."""
+        due_at = self.due_at
+        if len(self._waiting) < _MAX_TOUCHES:
+            self._waiting.update(zip(keys, zip(tags, stamps)))
+        delay = _DELAY_SECONDS if len(self._waiting) < _MAX_TOUCHES // 2 else 0.0
+        self._waiting_until = min(self._waiting_until, time.monotonic() + delay)
+        return self.due_at < due_at
+
+    def hurry(self) -> None:
+        if self._waiting:
+            self._waiting_until = 0.0
+
+    def note_writes(self, count: int) -> None:
+        if self._waiting:
+            self._num_writes += count
+
+    def take_due(self, num_queued_writes: int) -> list[_Touch]:
+        """Take one batch."""
+        is_late = self._waiting_until <= time.monotonic() or self._num_writes + num_queued_writes > self._max_writes
+        if is_late and not self._due:
+            waiting = self._waiting
+            self.clear()
+            self._due = list(waiting.items())
+        batch = self._due[-BATCH_KEYS:]
+        del self._due[-BATCH_KEYS:]
+        return batch
+
+    def name(self, batch: list[_Touch]) -> list[Entry]:
+        return [Entry(stored_key(self._prefix, key), tags, stamp) for key, (tags, stamp) in batch]
+
+    def clear(self) -> None:
+        self._waiting, self._waiting_until, self._num_writes, self._due = {}, inf, 0, []
