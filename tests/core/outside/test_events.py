@@ -4,7 +4,19 @@ from unittest.mock import patch
 
 import pytest
 
-from prefixkv import Adapter, AllCleared, BlocksRemoved, BlocksStored, InvalidValueError, Media, Prompt, digest
+from prefixkv import (
+    Adapter,
+    AllCleared,
+    BlockManager,
+    BlocksRemoved,
+    BlocksStored,
+    InvalidValueError,
+    Media,
+    Prompt,
+    digest,
+)
+from prefixkv.core.outside.events import set_detail
+from prefixkv.core.values.hashing import chain, root_hash
 from tests.core.helpers import ids, make, press, run, start, warm
 from tests.core.machine.long_run import run_episode
 from tests.core.machine.shadow import Mirror, published
@@ -75,6 +87,55 @@ def test_a_window_group_is_reported_with_its_holes():
         ]
         _, full, window = events.snapshot()
     assert (full.block_hashes, window.block_hashes, window.parent_hash) == (hashes, hashes[2:], hashes[1])
+
+
+def test_by_column_a_hole_is_not_reported_and_a_trimmed_end_is():
+    manager = make(4, windows=(4,))
+    events, hashes = manager.events(), manager.block_hashes(ids(1, 12))
+    set_detail(events, by_column=True, with_salts=False)
+    with start(manager, ids(1, 12)):
+        press(manager, 2)
+        assert sum(published(manager).values()) < 3
+        _, stored = events.take()
+        assert stored.block_hashes == hashes
+        press(manager, 3)
+        assert events.take() == []
+    press(manager, 4)
+    assert events.take() == [BlocksRemoved(hashes[2:], 0)]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_by_column_the_events_follow_the_tree_in_the_state_machine():
+    def events_by_column(manager, **options):
+        set_detail(events := plain_events(manager, **options), by_column=True, with_salts=False)
+        kinds.add((len(manager.groups), manager.recurrent is not None))
+        return events
+
+    def columns(manager):
+        blocks, last = Counter(), {}
+        for node in manager._parts.tree.nodes():
+            parent = last[node.parent] if node.parent else root_hash(manager.model, node.scope)
+            hashes = chain(node, node.offset, node.end_position, manager.block_size, parent)
+            last[node] = hashes[-1] if hashes else parent
+            blocks.update((each, 0) for each in hashes)
+        return blocks
+
+    plain_events, kinds = BlockManager.events, set()
+    with patch.object(BlockManager, "events", events_by_column), patch("tests.core.machine.world.published", columns):
+        for seed in range(40):
+            run_episode(seed, steps=50)
+    assert {(0, True), (1, False), (2, False)} <= kinds
+
+
+def test_an_event_holds_the_salt_only_when_asked_and_never_prints_it():
+    manager = make()
+    events = manager.events()
+    warm(manager, Prompt(ids(1, 5), adapter=Adapter("sql", b"v"), salt="secret"))
+    [event] = events.take()
+    assert (event.salt, event.adapter_version, event.tier) == (None, b"v", "pool")
+    set_detail(events, by_column=False, with_salts=True)
+    _, event = events.take()
+    assert event.salt == "secret" and "secret" not in repr(event)
 
 
 def test_a_consumer_that_fell_behind_gets_a_snapshot():

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, pairwise
+from typing import Literal
 
 from prefixkv.core.cache.listener import EVERYTHING, CacheListener
 from prefixkv.core.cache.node import Node
@@ -15,10 +16,12 @@ from prefixkv.core.values.content import Content, Dependency, spans_within
 from prefixkv.core.values.digest import digest
 from prefixkv.core.values.hashing import chain, root_hash
 
+Tier = Literal["pool", "host"]
+
 
 @dataclass(frozen=True, slots=True)
 class BlocksStored:
-    """Consecutive blocks of one layer group were published. Parents are reported before children."""
+    """Consecutive blocks of one layer group were published. In the pool, parents are reported before children."""
 
     block_hashes: list[int]
     """As `BlockManager.block_hashes` gives them."""
@@ -33,13 +36,19 @@ class BlocksStored:
     adapter: str | int | None
     """The adapter's name, if the blocks depend on one. An event ends where an adapter or a salt starts."""
     salt_digest: bytes | None
-    """`digest(salt)`. No event holds the salt itself."""
+    """`digest(salt)`."""
     media: tuple[tuple[int, int, str | bytes], ...]
     """The start, end and digest of each span that overlaps the blocks."""
     adapter_start: int = 0
     """The position from which the adapter counts."""
     salt_start: int = 0
     """The position from which the salt counts."""
+    adapter_version: str | bytes | int | None = None
+    """The version of `adapter`."""
+    salt: str | bytes | None = field(default=None, repr=False)
+    """`None`, except in the events that go to an `EventPublisher` with `clear_salts=True`."""
+    tier: Tier = "pool"
+    """Where the blocks are."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +59,8 @@ class BlocksRemoved:
     """As `BlockManager.block_hashes` gives them."""
     group: int
     """The layer group."""
+    tier: Tier = "pool"
+    """Where the blocks were."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +88,18 @@ class Events:
         return self._recorder.take()
 
 
+def set_detail(events: Events, *, by_column: bool, with_salts: bool) -> None:
+    """Choose what a publisher gets. After a change, the next `take` gives a snapshot.
+
+    With `by_column`, each full column of the tree is one block of group 0, whichever groups still have a block there.
+    A router follows a prompt from its start, so the holes of a window group would hide all that comes after them.
+    """
+    recorder = events._recorder
+    if (recorder.by_column, recorder.with_salts) != (by_column, with_salts):
+        recorder.by_column, recorder.with_salts = by_column, with_salts
+        recorder.fall_behind()
+
+
 class Recorder(CacheListener):
     """Turns changes into events. It keeps `Node.hashes`, which has a hash for each full column."""
 
@@ -84,6 +107,7 @@ class Recorder(CacheListener):
         self._parts = parts
         self._size, self._groups = parts.tree.groups.block_size, range(parts.tree.groups.count)
         self.max_blocks = max_blocks
+        self.by_column = self.with_salts = False
         self._events: list[Event] = []
         self._num_blocks = 0
         for node in parts.tree.nodes():
@@ -91,12 +115,19 @@ class Recorder(CacheListener):
         self._is_behind = any(root.children for root in parts.tree.roots.values())
 
     def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
+        first_new = node.start_column + len(node.hashes or ())
         self._extend_hashes(node)
         if not self._is_behind:
-            self._record(list(self._describe(node, column, table)))
+            self._record(list(self._describe(node, first_new if self.by_column else column, table)))
 
     def evicted(self, node: Node, column: int, table: BlockTable) -> None:
         if self._is_behind or not node.hashes:
+            return
+        if self.by_column:
+            # Blocks that only leave holes are out of the node already. Those of a trimmed end are still in it.
+            is_trim = node.columns(column, column + table.num_columns).ids == table.ids
+            if is_trim and (hashes := node.hashes[column - node.start_column :]):
+                self._record([BlocksRemoved(hashes[::-1], 0)])
             return
         hashes = node.hashes[column - node.start_column : column - node.start_column + table.num_columns]
         gone = ([each for each, block in zip(hashes, table.group(group)) if block != HOLE] for group in self._groups)
@@ -137,10 +168,16 @@ class Recorder(CacheListener):
         """Yield an event for each stretch of each group that has no hole, and no mark past its first block."""
         if not node.hashes:
             return
+        skipped = column - node.start_column
+        count = len(node.hashes) - skipped if self.by_column else table.num_columns
         marked = [(mark.position - node.scope.lookahead) // self._size - column for mark in node.scope.marks]
-        cuts = sorted({0, table.num_columns, *(at for at in marked if 0 < at < table.num_columns)})
+        cuts = sorted({0, count, *(at for at in marked if 0 < at < count)})
+        if self.by_column:
+            for first, last in pairwise(skipped + cut for cut in cuts):
+                yield self._stored(node, node.hashes[first:last], 0, first)
+            return
         for group in self._groups:
-            last = column - node.start_column
+            last = skipped
             for part in pairwise(cuts):
                 for is_hole, stretch in groupby(table.group(group, *part), HOLE.__eq__):
                     first, last = last, last + len(list(stretch))
@@ -154,9 +191,19 @@ class Recorder(CacheListener):
         media = tuple(
             (span.start, span.end, span.digest) for span in spans_within(node.spans, start, start + len(tokens))
         )
-        salt, starts = None if scope.salt is None else digest(scope.salt), map(scope.start_of, ("adapter", "salt"))
         return BlocksStored(
-            hashes, group, _hash_before(node, first), start, tokens, scope.adapter, salt, media, *starts
+            hashes,
+            group,
+            _hash_before(node, first),
+            start,
+            tokens,
+            scope.adapter,
+            None if scope.salt is None else digest(scope.salt),
+            media,
+            scope.start_of("adapter"),
+            scope.start_of("salt"),
+            scope.version,
+            scope.salt if self.with_salts else None,
         )
 
 
