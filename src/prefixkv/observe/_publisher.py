@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import time
 import weakref
 
 from prefixkv._checks import check_int, check_type
 from prefixkv._extras import require
 from prefixkv.core.manager import BlockManager, existing_or_new_events
+from prefixkv.core.outside.events import BlocksStored, set_detail
 from prefixkv.errors import InvalidValueError, StateError
+from prefixkv.observe._choice import RouterName, choose_format
 
+_logger = logging.getLogger("prefixkv.observe")
 _MAX_BATCHES = 16
 _MEDIA = ("GPU", "CPU", "STORAGE")
 _published: weakref.WeakKeyDictionary[BlockManager, weakref.finalize[[], EventPublisher]] = weakref.WeakKeyDictionary()
@@ -30,6 +34,11 @@ class EventPublisher:
         rank: this replica's data-parallel rank, sent with each batch.
         medium: where the router should take the pool to be: `"GPU"`, `"CPU"` or `"STORAGE"`.
         replay_bytes: how much of the latest batches to keep for replay.
+        router: `"dynamo"` or `"llm-d"`, to send what that router needs. `None` sends the manager's own events.
+        clear_salts: whether a named router is sent the salts themselves. If not, it finds a salted prompt only when
+            it is asked with the salt from `router_keys`. `None` is `False`, with one warning at the first salt.
+        pod: for llm-d, the name by which it knows this replica.
+        served_model: for llm-d, the name by which requests ask for the base model.
 
     Raises:
         InvalidTypeError, InvalidValueError: for an argument that cannot be used, or an endpoint that is taken.
@@ -53,6 +62,10 @@ class EventPublisher:
         rank: int | None = None,
         medium: str = "GPU",
         replay_bytes: int = 64 * 2**20,
+        router: RouterName | None = None,
+        clear_salts: bool | None = None,
+        pod: str | None = None,
+        served_model: str | None = None,
     ) -> None:
         require("events", "EventPublisher", "msgspec", "zmq")
         from prefixkv.observe._sender import Sender
@@ -66,15 +79,21 @@ class EventPublisher:
         replay_bytes = check_int("replay_bytes", replay_bytes, 0, 2**62)
         if medium not in _MEDIA:
             raise InvalidValueError(f"medium must be one of {', '.join(_MEDIA)}, not {medium!r}")
+        check_type("clear_salts", clear_salts, bool, type(None))
+        if clear_salts and router is None:
+            raise InvalidValueError("clear_salts needs a router, as each reads a salt in its own way: pass router too")
+        format = choose_format(router, manager.groups, medium, topic, pod, served_model)
         if manager in _published and _published[manager].alive:
             raise StateError("the manager has a publisher already, and each would get only part of its events")
         kept = 0 if replay_endpoint is None else replay_bytes
-        self._sender = Sender(topic.encode(errors="backslashreplace"), rank, medium, manager.groups, kept)
+        self._sender = Sender(format, rank, kept)
         self.endpoint, self.replay_endpoint = self._sender.start(endpoint, replay_endpoint, connect)
         self._stop = _published[manager] = weakref.finalize(self, self._sender.stop)
         # Routers may still hold what an earlier process sent from this endpoint.
         self._sender.wants_snapshot = True
         self._events = existing_or_new_events(manager)
+        set_detail(self._events, by_column=router is not None, with_salts=bool(clear_salts))
+        self._warns_of_salts = router is not None and clear_salts is None
 
     def publish(self) -> None:
         """Hand the new events to the sending thread. It never waits for that thread or for a peer.
@@ -91,6 +110,7 @@ class EventPublisher:
         """Send what is left, giving slow peers a second, and close the sockets. Safe to call twice."""
         if self._stop.alive:
             self._hand_over()
+            set_detail(self._events, by_column=False, with_salts=False)
             self._stop()
             self._sender.thread.join()
 
@@ -109,3 +129,9 @@ class EventPublisher:
         if events:
             sender.batches.append((time.time(), events))
             sender.wake()
+        if self._warns_of_salts and any(isinstance(event, BlocksStored) and event.salt_digest for event in events):
+            self._warns_of_salts = False
+            _logger.warning(
+                "The router is sent only digests of salts, so it will not find a salted request's cache by its salt. "
+                "Give EventPublisher clear_salts=True, or clear_salts=False and ask the router with router_keys."
+            )

@@ -11,10 +11,9 @@ from typing import Any
 import msgspec
 import zmq
 
-from prefixkv.core.cache.kinds import Kinds
 from prefixkv.core.outside.events import AllCleared, Event
 from prefixkv.errors import InvalidValueError
-from prefixkv.observe._wire import to_wire
+from prefixkv.observe._wire import Format
 
 _MAX_KEPT = 10_000
 _END_OF_REPLAY = [b"", b"\xff" * 8, b""]
@@ -25,15 +24,14 @@ _SUBSCRIBE = b"\x01"
 class Sender:
     """Neither socket ever blocks: ZeroMQ drops what a slow peer has no room for."""
 
-    def __init__(self, topic: bytes, rank: int | None, medium: str, kinds: Kinds, replay_bytes: int) -> None:
-        self._topic = topic
+    def __init__(self, format: Format, rank: int | None, replay_bytes: int) -> None:
+        self._format = format
+        self._topic = format.topic.encode(errors="backslashreplace")
         self._rank = rank
-        self._medium = medium
-        self._kinds = kinds
         self._replay_bytes = replay_bytes
         self._kept: deque[bytes] = deque()
         self._kept_bytes = 0
-        self._next = 0
+        self._next = format.first_number
         self._last_reset = -1  # The number of the last batch that a consumer can start from, knowing nothing.
         self._context: Any = zmq.Context()
         self._pub = self._context.socket(zmq.XPUB)  # A PUB that also hears of subscriptions.
@@ -88,11 +86,13 @@ class Sender:
             self._ear.close()
 
     def _send(self, time: float, events: list[Event]) -> None:
-        spelled = [to_wire(event, self._medium, self._kinds) for event in events]
-        payload = msgspec.msgpack.encode([time, spelled, self._rank])
-        self._pub.send_multipart([self._topic, self._next.to_bytes(8, "big"), payload], copy=False)
+        for batch in self._format.spell(events):
+            self._send_payload(msgspec.msgpack.encode([time, batch, self._rank]))
         if isinstance(events[0], AllCleared):
-            self._last_reset = self._next
+            self._last_reset = self._next - 1
+
+    def _send_payload(self, payload: bytes) -> None:
+        self._pub.send_multipart([self._topic, self._next.to_bytes(8, "big"), payload], copy=False)
         self._next += 1
         self._kept.append(payload)
         self._kept_bytes += len(payload)
@@ -108,9 +108,10 @@ class Sender:
         if len(request) != 3 or len(request[2]) != 8:
             return
         peer, first, oldest = request[0], int.from_bytes(request[2], "big"), self._next - len(self._kept)
-        if max(first, self._last_reset) < oldest:
+        is_usable = first >= oldest or self._format.takes_trimmed_replay
+        if not is_usable or max(first, self._last_reset) < oldest:
             self.wants_snapshot = True
-        for number, payload in enumerate(self._kept, oldest):
+        for number, payload in enumerate(self._kept if is_usable else (), oldest):
             if number >= first:
                 self._router.send_multipart([peer, b"", self._topic, number.to_bytes(8, "big"), payload], copy=False)
         self._router.send_multipart([peer, b"", *_END_OF_REPLAY])

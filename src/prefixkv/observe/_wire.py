@@ -1,17 +1,49 @@
-"""Spells events as vLLM does, which is what routers read."""
+"""What is sent when no router is named: the manager's events one for one, in vLLM's format."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Protocol
 
 from prefixkv.core.cache.kinds import Kinds, Window
-from prefixkv.core.outside.events import BlocksRemoved, BlocksStored, Event
+from prefixkv.core.outside.events import BlocksRemoved, BlocksStored, Event, Tier
+
+Batch = list[dict[str, Any]]
 
 
-def to_wire(event: Event, medium: str, kinds: Kinds) -> dict[str, Any]:
+class Format(Protocol):
+    """All that depends on who reads the events. Once the sending thread has started, only that thread uses it."""
+
+    topic: str
+    first_number: int
+    """Of the first batch."""
+    takes_trimmed_replay: bool
+    """Whether the reader can use a replay that starts later than it asked."""
+
+    def spell(self, events: list[Event]) -> list[Batch]:
+        """Return the batches to send for these events."""
+
+
+class Vllm:
+    first_number = 0
+    takes_trimmed_replay = True
+
+    def __init__(self, topic: str, medium: str, kinds: Kinds) -> None:
+        self.topic = topic
+        self._media = media_of_tiers(medium)
+        self._kinds = kinds
+
+    def spell(self, events: list[Event]) -> list[Batch]:
+        return [[_spell(event, self._media, self._kinds) for event in events]]
+
+
+def media_of_tiers(pool_medium: str) -> dict[Tier, str]:
+    return {"pool": pool_medium, "host": "CPU"}
+
+
+def _spell(event: Event, media: dict[Tier, str], kinds: Kinds) -> dict[str, Any]:
     if not isinstance(event, (BlocksStored, BlocksRemoved)):
         return {"type": "AllBlocksCleared"}
-    fields = {"block_hashes": event.block_hashes, "medium": medium, "group_idx": event.group}
+    fields = {"block_hashes": event.block_hashes, "medium": media[event.tier], "group_idx": event.group}
     if isinstance(event, BlocksRemoved):
         return {"type": "BlockRemoved", **fields}
     adapter, kind = event.adapter, kinds[event.group]
