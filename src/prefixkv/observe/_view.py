@@ -16,6 +16,7 @@ from prefixkv.core.values.digest import encode_scalar
 from prefixkv.core.values.hashing import hash_block
 
 _Key = TypeVar("_Key")
+_HIGH_BIT = 2**62  # llm-d rejects a batch with a hash that msgpack has packed into fewer than 8 bytes.
 
 
 class Owner(NamedTuple):
@@ -211,7 +212,7 @@ class View:
         translated = []
         for each in reversed(path):
             seed = hash_block(b"".join(map(encode_scalar, block.owner)), 0) if parent is None else parent
-            own = hash_block(each.tokens + b"".join(map(encode_scalar, each.media)), seed)
+            own = hash_block(each.tokens + b"".join(map(encode_scalar, each.media)), seed) | _HIGH_BIT
             translated.append(RouterBlock(own, parent, each.tokens, each.media))
             parent = own
         return tuple(translated)
