@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS ?= .venv-peers
 MODELS ?= .venv-models
+ROUTERS ?= .venv-routers
 
-.PHONY: demo test lint long-run models peers vllm
+.PHONY: demo test lint long-run models peers routers vllm
 
 demo: $(VENV)/installed
 	$(BIN)/prefixkv demo $(ARGS)
@@ -32,6 +33,18 @@ $(MODELS)/installed: pyproject.toml
 
 peers:
 	PYTHON=$(PYTHON) benchmarks/setup_peers.sh $(PEERS)
+
+# Dynamo's indexer listens on every interface, so it runs in a network namespace of its own.
+ISOLATED = $(ROUTERS)/bin/python -m benchmarks.isolated $(ROUTERS)/bin/python
+
+routers: $(ROUTERS)/installed
+	$(ISOLATED) -m pytest tests/observe/check_dynamo.py
+	$(if $(TRACE),$(ISOLATED) -m benchmarks.routing "$(TRACE)" $(ARGS))
+
+$(ROUTERS)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(ROUTERS)
+	$(ROUTERS)/bin/pip install -c constraints.txt -e ".[events]" pytest hypothesis ai-dynamo-runtime==1.6.1
+	touch $@
 
 vllm: peers
 	$(PEERS)/bin/python examples/vllm_scheduler/check_reads.py
