@@ -6,7 +6,8 @@ from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
 from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.explain import Explanation, Probe
 from prefixkv.core.manager import BlockManager
-from prefixkv.core.outside.events import AllCleared, BlocksRemoved, BlocksStored, Events
+from prefixkv.core.outside.event_types import AllCleared, BlocksRemoved, BlocksStored
+from prefixkv.core.outside.events import Events
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.core.outside.transfers import Transfers
 from prefixkv.core.scheduling.layout import Layout, StateWork

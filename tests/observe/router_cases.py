@@ -9,6 +9,7 @@ import pytest
 from prefixkv import Adapter, AllCleared, Chunked, Full, Media, Prompt, Recurrent, Window, digest
 from tests.core.helpers import Stepped, ids, make, press, start
 from tests.observe.rig import Replica, removed, stored
+from tests.tiers.rig import Rig, make_pool
 
 TOKENS = ids(1, 17)
 V1, V2 = Adapter("sql", 1), Adapter("sql", 2)
@@ -237,6 +238,34 @@ class RouterCases:
         after([removed(prompt, 3, 4, "host")], (8, 12))
         after([AllCleared(), stored(prompt, 0, 2, "pool")], (8, 8))
         after([AllCleared(), stored(prompt, 0, 1, "pool"), stored(prompt, 1, 4, "host")], (4, 16))
+
+    @pytest.mark.parametrize("late", [False, True])
+    @pytest.mark.parametrize("windows", [None, [4, None]], ids=str)
+    def test_a_real_host_tier(self, replica, windows, late):
+        host = Rig(pool=make_pool(16 if windows else 8, layer_windows=windows), host_blocks=20 if windows else 8)
+        one, prompts, rng = replica(host.manager, join=not late), [*kinds(), *STRANGERS], random.Random(0)
+        seen = set()
+        for turn in range(12):
+            for prompt in rng.choices(kinds(), k=2):
+                host.serve(prompt)
+            if turn == 8:
+                host.manager.invalidate(salt="tenant-a")
+            one.publisher.publish()
+            if late and turn == 4:
+                one.join()
+            if turn >= 4 or not late:
+                probes = [host.manager.probe(prompt, host=True) for prompt in prompts]
+                hits = [(probe.num_cached, probe.num_cached + probe.num_loadable) for probe in probes]
+                if windows:  # A router also counts columns at which no hit can end.
+                    one.settle()
+                    assert all(one.overlap(prompt).with_host >= hit for prompt, (_, hit) in zip(prompts, hits))
+                    one.expect(STRANGERS, [(0, 0)] * len(STRANGERS))
+                else:
+                    one.expect(prompts, hits)
+                seen.update(hits)
+        assert {(0, 0), (0, 16), (16, 16)} <= seen
+        host.tiers.close()
+        one.expect(prompts, [(one.overlap(prompt)[0],) * 2 for prompt in prompts])
 
     def test_a_pool_in_host_memory_shares_its_medium_with_the_host_tier(self, replica):
         one = replica(medium="CPU")

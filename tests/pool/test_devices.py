@@ -13,6 +13,7 @@ from prefixkv.attention import paged_attention
 from prefixkv.errors import InvalidValueError
 from prefixkv.pool import view_blocks
 from prefixkv.tiers._device import Device
+from prefixkv.tiers._lanes import Lane
 from tests.attention.cases import Case, assert_close
 from tests.pool.host import KV_HEADS, make_pool
 
@@ -86,7 +87,7 @@ def pinning(monkeypatch):
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
     device = Device(make_pool())
-    device._stream = object()
+    device._is_cuda = True
     return device, runtime
 
 
@@ -120,15 +121,17 @@ def test_memory_that_cannot_be_pinned_is_reported_once(pinning, monkeypatch):
 @pytest.mark.parametrize("pinned", [True, False])
 def test_tier_copies_wait_for_the_cuda_kernels_before_them(pinned):
     pool = make_pool(device="cuda")
-    device = Device(pool)
+    device, lane = Device(pool), Lane(pool.device)
     rows = device.allocate(2) if pinned else np.empty((2, device.block_bytes), np.uint8)
     assert torch.from_numpy(rows).is_pinned() == pinned
     data = torch.randint(1, 256, view_blocks(pool).shape, dtype=torch.uint8, device="cuda")
     torch.cuda._sleep(10**8)  # a copy that did not wait would read zeros
     view_blocks(pool).copy_(data)
-    device.follow_caller()
-    device.read(zip([7, 2], rows))
+    with lane.after_caller():
+        device.read(zip([7, 2], rows))
+    lane.synchronize()
     expected = pool.read_blocks([7, 2])
     assert torch.equal(torch.from_numpy(rows), expected)
-    device.write(zip([0, 1], rows))
+    with lane.before_caller_goes_on():
+        device.write(zip([0, 1], rows))
     assert torch.equal(pool.read_blocks([0, 1]), expected)

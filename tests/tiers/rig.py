@@ -38,9 +38,12 @@ class Rig:
         self.recurrent = recurrent
         self.tiers = Tiers(self.manager, self.pool, **{"timeout": PATIENCE} | options)
         self.version = 0  # Of what the host can invalidate.
+        self._hashes = None, []  # Of the last prompt.
 
     def kv(self, prompt, column, group):
-        name = repr((self.manager.block_hashes(prompt)[column], group, self.version)).encode()
+        if self._hashes[0] is not prompt:
+            self._hashes = prompt, self.manager.block_hashes(prompt)
+        name = repr((self._hashes[1][column], group, self.version)).encode()
         return np.frombuffer(hashlib.shake_128(name).digest(self.pool.bytes_per_block), np.uint8).copy()
 
     def state(self, prompt, position):
@@ -61,14 +64,14 @@ class Rig:
             self.manager.check()
             return seq.num_cached
 
-    def forward(self, prompt, step):
-        start, end = int(step.positions[0]), int(step.seq_lens[0])
+    def forward(self, prompt, step, at=0):
+        start, end = int(step.positions[step.query_start[at]]), int(step.seq_lens[at])
         for _, *blocks in step.states.saves.tolist():
             self.pool.write_blocks(blocks, torch.from_numpy(self.state(prompt, start)))
         for _, *blocks in step.states.loads.tolist():
             assert np.array_equal(self.pool.read_blocks(blocks), self.state(prompt, start)), "a wrong state was read"
         for group, window in enumerate(self.pool.windows):
-            table = step.block_tables(group)[0]
+            table = step.block_tables(group)[at]
             for column in range(max(0, start - window + 1) // SIZE if window else 0, start // SIZE):
                 held = self.pool.read_blocks([table[column]])[0].numpy()
                 assert np.array_equal(held, self.kv(prompt, column, group)), "wrong KV was read"
@@ -76,6 +79,20 @@ class Rig:
                 junk = np.full(self.pool.bytes_per_block, 0xEE, np.uint8)
                 data = self.kv(prompt, column, group) if column < end // SIZE else junk
                 self.pool.write_blocks([table[column]], torch.from_numpy(data)[None])
+
+    def serve_together(self, prompts):
+        """Run prompts as one queue, each in a single chunk, and return their hits."""
+        everyone = [self.manager.open(prompt) for prompt in prompts]
+        queue = dict(zip(everyone, prompts))
+        while queue:
+            with self.manager.plan(queue) as step:
+                for at, seq in enumerate(step.sequences):
+                    self.forward(queue[seq], step, at)
+            for seq in step.ready:
+                del queue[seq]
+                seq.close()
+            self.tiers.pump(wait=not step.sequences)
+        return [seq.num_cached for seq in everyone]
 
     def evict_all(self):
         self.serve([7777] * (self.pool.num_blocks // len(self.pool.windows) * SIZE), store=False, max_cached=0)

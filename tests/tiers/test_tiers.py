@@ -2,6 +2,7 @@
 
 import fcntl
 import gc
+import multiprocessing
 import pickle
 import random
 import threading
@@ -12,9 +13,8 @@ import torch
 
 from prefixkv import Adapter, BlockManager, InvalidTypeError, InvalidValueError, Media, Prompt, StateError
 from prefixkv.tiers import Tiers, TierWorker
-from prefixkv.tiers._dispatcher import Dispatcher
 from tests.core.helpers import Stepped
-from tests.tiers.rig import Rig, files, fill, ids, logged, make_pool, until
+from tests.tiers.rig import PATIENCE, Rig, files, fill, ids, logged, make_pool, until
 
 PROMPT = ids(1, 13)
 
@@ -160,22 +160,54 @@ def test_a_sequence_closed_during_its_load(rig, store, caplog):
         assert (host.hit(PROMPT), host.faults(), len(logged(caplog))) == (12, {"abandoned": number}, 1)
 
 
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
 def test_an_interrupt_during_a_spill_loses_no_transfer(rig, tmp_path, monkeypatch):
     fill(tmp_path, PROMPT)
     host = rig(4, store=tmp_path, host_blocks=1)
     host.serve(ids(21, 36))
-    catch_up = Dispatcher.catch_up
-
-    def interrupted(dispatcher):
-        catch_up(dispatcher)
-        raise KeyboardInterrupt
-
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Dispatcher, "catch_up", interrupted)
+        patch.setattr("prefixkv.tiers._device.Device.read", interrupt)
         host.serve(PROMPT)
     assert host.tiers.flush()
     assert host.manager.stats().held_blocks == 0
     assert host.serve(PROMPT) == 12
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_spill_that_an_interrupt_held_up_is_copied_before_a_later_step(rig, monkeypatch):
+    host = rig(4, host_blocks=3)
+    host.serve(ids(41, 53)), host.serve(PROMPT)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Tiers, "_hand_over", interrupt)
+        patch.setattr(host.tiers._transfers._spiller, "notify", host.tiers._hand_over)
+        host.serve(ids(21, 36), max_cached=0)
+    gc.collect()
+    host.serve(ids(21, 36), max_cached=0, store=False)  # It evicts nothing, and overwrites what was evicted.
+    assert host.serve(PROMPT) == 12
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("call", ["flush", "close", "pump", "pause_store", "invalidate", "clear", "serve"])
+def test_a_forked_process_is_refused(rig, tier, call):
+    host = rig(**tier)
+    host.serve(tenant := Prompt(PROMPT, salt="s"))
+    calls = {
+        "invalidate": lambda: host.manager.invalidate(salt="s"),
+        "clear": host.manager.clear,
+        "serve": lambda: host.serve(ids(21, 33)),
+    }
+
+    def in_child():
+        with pytest.raises(StateError, match="fork"):
+            (calls.get(call) or getattr(host.tiers, call))()
+        assert host.manager.probe(tenant).num_cached == 12
+
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start(), child.join(PATIENCE)
+    assert (child.exitcode, host.hit(tenant)) == (0, 12)
 
 
 @pytest.mark.parametrize("drop", [lambda manager: manager.invalidate(salt="s"), lambda manager: manager.clear()])

@@ -23,6 +23,7 @@ from prefixkv.core.eviction.choice import choose_policy
 from prefixkv.core.eviction.leases import Lease
 from prefixkv.core.explain import Explanation, Probe, explain
 from prefixkv.core.outside.events import Events
+from prefixkv.core.outside.host_mirror import HostMirror
 from prefixkv.core.outside.spilling import TierClient
 from prefixkv.core.outside.transfers import Transfers
 from prefixkv.core.parts import Parts
@@ -33,7 +34,7 @@ from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.sequence import Sequence, state_of
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
-from prefixkv.core.values.content import Content, Dependency
+from prefixkv.core.values.content import Dependency
 from prefixkv.core.values.hashing import chain, root_hash
 from prefixkv.core.values.prompt import Adapter, Media, Prompt, content_of
 from prefixkv.core.values.tokens import TokensLike
@@ -113,6 +114,7 @@ class BlockManager:
         )
         self._lifecycle = self._parts.lifecycle
         self._transfers: Transfers | None = None
+        self._host = HostMirror(self._parts)
         self._events: Events | None = None
         self._owner = threading.get_ident()
 
@@ -250,7 +252,7 @@ class BlockManager:
         else:
             cost, content = sequence_cost(state, available, lookahead, exact=True), state
         match, _, blocks_at_once, peak_blocks = cost
-        num_loadable = self._count_loadable(content, match.num_tokens) if host else 0
+        num_loadable = self._host.count_loadable(content, match.num_tokens) if host else 0
         return Probe(match.num_tokens, blocks_at_once if blocks_at_once <= available else peak_blocks, num_loadable)
 
     def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
@@ -261,7 +263,7 @@ class BlockManager:
     def explain(self, prompt: Prompt | TokensLike) -> Explanation:
         """Why the hit for `prompt` ends where it does. It can reveal what other tenants sent: for operators only."""
         found = explain(self._parts, content := content_of(prompt, self._lifecycle.key_lookahead))
-        return replace(found, num_loadable=self._count_loadable(content, found.num_cached))
+        return replace(found, num_loadable=self._host.count_loadable(content, found.num_cached))
 
     def retain(self, prompt: Prompt | TokensLike, *, priority: int = 1, ttl: float | None = None) -> Lease:
         """Have the blocks of `prompt` evicted last, lower priorities first, for `ttl` seconds or until released.
@@ -303,16 +305,19 @@ class BlockManager:
         """
         return attach_tiers(self, None) if self._transfers is None or self._transfers.closed else self._transfers
 
-    def events(self, *, max_blocks: int = 65536) -> Events:
+    def events(self, *, max_blocks: int = 65536, host: bool | None = None) -> Events:
         """Start recording what is published and removed, and return the record. See `prefixkv.observe`.
 
         Events about `max_blocks` blocks are kept until they are taken; beyond that, a snapshot replaces them. A
-        later call returns the same record, with the new bound.
+        later call returns the same record, with the new bound. `host` turns the events of the host tier on or off.
         """
+        check_type("host", host, bool, type(None))
         max_blocks = check_int("max_blocks", max_blocks, 1)
         if self._events is None:
-            self._events = Events(self._parts, max_blocks)
+            self._events = Events(self._parts, self._host, max_blocks)
         self._events._recorder.max_blocks = max_blocks
+        if host is not None:
+            self._events._recorder.report_host(host)
         return self._events
 
     def stats(self) -> Stats:
@@ -357,9 +362,6 @@ class BlockManager:
             client.check_drop(model)
         invalidation.drop(self._parts, stale, model)
 
-    def _count_loadable(self, content: Content, hit_length: int) -> int:
-        return 0 if self._transfers is None else self._transfers._count_loadable(content, hit_length)
-
     def _end_plan(self) -> None:
         if self._transfers is not None:
             self._transfers._spiller.end_plan()
@@ -395,7 +397,7 @@ def attach_tiers(manager: BlockManager, client: TierClient | None) -> Transfers:
         raise StateError("tiers need the prefix cache: drop prefix_cache=False")
     if manager._transfers is not None and not manager._transfers.closed:
         raise StateError("the manager has tiers already: close them first")
-    manager._transfers = Transfers(manager._parts, client)
+    manager._transfers = Transfers(manager._parts, manager._host, client)
     return manager._transfers
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from prefixkv._checks import check_type
-from prefixkv.core.outside.events import AllCleared, BlocksStored, Event
+from prefixkv.core.outside.event_types import AllCleared, BlocksStored, Event
 from prefixkv.core.values.digest import digest
 from prefixkv.errors import InvalidValueError
 from prefixkv.observe._router import Router, digest_key, text_or_digest

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 import weakref
 
 from prefixkv._checks import check_int, check_type
 from prefixkv._extras import require
 from prefixkv.core.manager import BlockManager, existing_or_new_events
-from prefixkv.core.outside.events import BlocksStored, set_detail
+from prefixkv.core.outside.event_types import BlocksStored
+from prefixkv.core.outside.events import set_detail
 from prefixkv.errors import InvalidValueError, StateError
 from prefixkv.observe._choice import RouterName, choose_format
 
@@ -39,6 +41,7 @@ class EventPublisher:
             it is asked with the salt from `router_keys`. `None` is `False`, with one warning at the first salt.
         pod: for llm-d, the name by which it knows this replica.
         served_model: for llm-d, the name by which requests ask for the base model.
+        host: whether to report the host tier too. `None` does so if a router is named.
 
     Raises:
         InvalidTypeError, InvalidValueError: for an argument that cannot be used, or an endpoint that is taken.
@@ -66,6 +69,7 @@ class EventPublisher:
         clear_salts: bool | None = None,
         pod: str | None = None,
         served_model: str | None = None,
+        host: bool | None = None,
     ) -> None:
         require("events", "EventPublisher", "msgspec", "zmq")
         from prefixkv.observe._sender import Sender
@@ -80,6 +84,7 @@ class EventPublisher:
         if medium not in _MEDIA:
             raise InvalidValueError(f"medium must be one of {', '.join(_MEDIA)}, not {medium!r}")
         check_type("clear_salts", clear_salts, bool, type(None))
+        check_type("host", host, bool, type(None))
         if clear_salts and router is None:
             raise InvalidValueError("clear_salts needs a router, as each reads a salt in its own way: pass router too")
         format = choose_format(router, manager.groups, medium, topic, pod, served_model)
@@ -92,25 +97,29 @@ class EventPublisher:
         # Routers may still hold what an earlier process sent from this endpoint.
         self._sender.wants_snapshot = True
         self._events = existing_or_new_events(manager)
-        set_detail(self._events, by_column=router is not None, with_salts=bool(clear_salts))
+        with_host = router is not None if host is None else host
+        set_detail(self._events, by_column=router is not None, with_salts=bool(clear_salts), with_host=with_host)
+        self._process = os.getpid()
         self._warns_of_salts = router is not None and clear_salts is None
 
     def publish(self) -> None:
         """Hand the new events to the sending thread. It never waits for that thread or for a peer.
 
         Call it on the manager's thread after each step, and now and then while idle. Raises `StateError` after
-        `close`.
+        `close`, and in a forked process.
         """
         if not self._stop.alive:
             raise StateError("the publisher is closed")
+        self._check_process()
         if len(self._sender.batches) < _MAX_BATCHES:  # Otherwise they stay with the manager, which bounds them.
             self._hand_over()
 
     def close(self) -> None:
         """Send what is left, giving slow peers a second, and close the sockets. Safe to call twice."""
         if self._stop.alive:
+            self._check_process()
             self._hand_over()
-            set_detail(self._events, by_column=False, with_salts=False)
+            set_detail(self._events, by_column=False, with_salts=False, with_host=False)
             self._stop()
             self._sender.thread.join()
 
@@ -119,6 +128,10 @@ class EventPublisher:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise StateError("a publisher does not survive a fork: make it in the process that uses it")
 
     def _hand_over(self) -> None:
         sender = self._sender

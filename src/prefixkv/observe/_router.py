@@ -7,7 +7,7 @@ from array import array
 from typing import Any
 
 from prefixkv.core.cache.kinds import Full
-from prefixkv.core.outside.events import AllCleared, BlocksStored, Event
+from prefixkv.core.outside.event_types import AllCleared, BlocksStored, Event
 from prefixkv.core.values.digest import digest
 from prefixkv.observe._view import Change, Owner, Removed, Stored, View
 from prefixkv.observe._wire import Batch, media_of_tiers

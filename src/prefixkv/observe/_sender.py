@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from prefixkv.core.outside.events import AllCleared, Event
+from prefixkv.core.outside.event_types import AllCleared, Event
 from prefixkv.errors import InvalidValueError
 from prefixkv.observe._wire import Format
 

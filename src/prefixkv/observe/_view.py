@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
-from prefixkv.core.outside.events import AllCleared, BlocksRemoved, BlocksStored, Event, Tier
+from prefixkv.core.outside.event_types import AllCleared, BlocksRemoved, BlocksStored, Event, Tier
 from prefixkv.core.values.digest import encode_scalar
 from prefixkv.core.values.hashing import hash_block
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from prefixkv.core.cache.kinds import Kinds, Window
-from prefixkv.core.outside.events import BlocksRemoved, BlocksStored, Event, Tier
+from prefixkv.core.outside.event_types import BlocksRemoved, BlocksStored, Event, Tier
 
 Batch = list[dict[str, Any]]
 

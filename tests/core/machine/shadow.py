@@ -180,7 +180,7 @@ class Device:
             for key, block, tags in zip(transfer.keys, transfer.blocks, transfer.tags):
                 if works():
                     self.tier[key] = self.pool[block].copy(), tags
-            return None
+            return [key in self.tier for key in transfer.keys]
         found = [key in self.tier and works() for key in transfer.keys]
         for key, block, arrived in zip(transfer.keys, transfer.blocks, found):
             self.pool[block] = self.tier[key][0] if arrived else JUNK

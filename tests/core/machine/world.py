@@ -91,6 +91,7 @@ class World(Embedder):
         self.backlog = deque()
         # These follow from earlier draws, so that a seed's actions do not depend on them.
         self.spills = self.transfers and (window + other) % 3 > 0
+        self.in_host = set()
         if self.spills:
             self.transfers.enable_spills()
         self.events = self.manager.events(max_blocks=(2, 1000, 1000)[other % 3]) if window % 2 else None
@@ -534,7 +535,26 @@ class World(Embedder):
                 results = self.results.pop(transfer.id)
                 if transfer.needs_finish:
                     self.transfers.finish(transfer.id, results)
+            self.report_host(rng)
             self.survey_cache()
+
+    def report_host(self, rng):
+        """Take the whole tier for host memory. That changes nothing, and what it promises could be a hit."""
+        stats, held = self.manager.stats(), set(self.device.tier)
+        self.transfers.report_host({key: key in held for key in sorted(held ^ self.in_host)})
+        self.in_host = held
+        if waiting := [seq for seq in self.live if not seq._state.is_admitted]:
+            alone, found = (self.manager.probe(seq := rng.choice(waiting)), self.manager.probe(seq, host=True))
+            assert (found.num_cached, found.blocks_needed, 0) == (
+                alone.num_cached,
+                alone.blocks_needed,
+                alone.num_loadable,
+            )
+            if found.num_loadable:
+                end, truth = found.num_cached + found.num_loadable, self.live[seq]
+                assert end % self.size == 0 and end <= seq._state.max_hit_length
+                assert not any(start < end < stop for start, stop in truth.atomic_spans())
+        assert self.manager.stats() == stats
 
     def carry_out_spills(self):
         """Before the step runs, with all that precedes them. The manager hears of the ends later."""

@@ -162,3 +162,46 @@ def test_a_hit_that_is_evicted_during_the_lookup_is_looked_up_too():
             sizes.append((transfer.kind, len(transfer.keys)))
             queue.finish(transfer.id, [True] * len(transfer.keys))
         assert (sizes, seq.num_cached) == ([("lookup", 2), ("lookup", 3), ("load", 3)], 12)
+
+
+def loaded(manager, queue, prompt):
+    """Open a sequence, and bring all that it can hit from a tier."""
+    seq = manager.open(prompt)
+    for _ in ("lookup", "load"):
+        assert run(manager, seq).waiting == [seq]
+        [transfer] = queue.take()
+        queue.finish(transfer.id, [True] * len(transfer.keys))
+    return seq
+
+
+@pytest.mark.parametrize("preempt", [False, True])
+def test_a_load_is_used_before_one_ahead_in_the_list_can_evict_it(preempt):
+    manager, queue = attached(4)
+    with loaded(manager, queue, ids(1, 9)) as a, manager.open(ids(21, 36), max_cached=0, store=False) as b:
+        with manager.open([50]) as c, manager.plan([b, c, a], preempt=preempt) as step:
+            assert (step.sequences, step.waiting, step.starved, a.num_cached) == ([a], [b], [], 8)
+        a.close()
+        assert run(manager, b).ready == [b] and "load" not in kinds(queue)
+
+
+@pytest.mark.parametrize(("length", "counts"), [(4, None), (16, [None, 0])])
+def test_nobody_waits_for_a_load_that_leaves_room_or_cannot_run(length, counts):
+    manager, queue = attached(4)
+    with loaded(manager, queue, ids(1, 9)) as a, manager.open([9] * length, max_cached=0) as b:
+        with manager.plan([b, a], counts=counts) as step:
+            assert step.sequences == ([b] if counts else [b, a])
+
+
+def test_a_save_names_its_parent_and_a_refused_one_is_repeated():
+    manager, queue = attached()
+    first = saved(manager, ids(1, 9))
+    warm(manager, ids(1, 13), max_cached=8)
+    [second] = [transfer for transfer in queue.take() if transfer.kind == "save"]
+    assert (first.parent, second.parent, second.is_repeat) == (None, first.keys[-1], False)
+    queue.finish(second.id, [False])
+    for expected in (["save", "touch"], ["touch"]):
+        warm(manager, ids(1, 13))
+        assert [transfer.kind for transfer in (taken := queue.take())] == expected
+        if queue.pending:
+            assert (taken[0].keys, taken[0].is_repeat) == (first.keys + second.keys, True)
+            queue.finish(taken[0].id)

@@ -23,6 +23,12 @@ class Margin:
         self.tokens = TEMPLATE_TOKENS
         self.is_mostly_wide = False
 
+    def measure(self, prompt_length: int, num_columns: int, limit: int) -> tuple[int, int] | None:
+        """A request repeats so many columns of a prompt. Return what to `observe`, unless it is no next turn."""
+        num_repeated = num_columns * self._block_size
+        num_rewritten = max(0, prompt_length - num_repeated - self._block_size + 1)
+        return (num_rewritten, num_repeated) if num_rewritten <= min(limit, num_repeated // 4) else None
+
     def observe(self, num_rewritten: int, num_repeated: int) -> None:
         """A request has repeated so many tokens of the last turn's prompt, and not the rest."""
         self._turns.append((num_rewritten, num_repeated))

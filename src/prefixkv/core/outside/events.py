@@ -3,79 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import groupby, pairwise
-from typing import Literal
 
 from prefixkv.core.cache.listener import EVERYTHING, CacheListener
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE, BlockTable
+from prefixkv.core.outside.event_types import AllCleared, BlocksRemoved, BlocksStored, Event
+from prefixkv.core.outside.host_events import HostRecorder
+from prefixkv.core.outside.host_mirror import HostMirror
 from prefixkv.core.parts import Parts
-from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import Content, Dependency, spans_within
 from prefixkv.core.values.digest import digest
 from prefixkv.core.values.hashing import chain, root_hash
-
-Tier = Literal["pool", "host"]
-
-
-@dataclass(frozen=True, slots=True)
-class BlocksStored:
-    """Consecutive blocks of one layer group were published. In the pool, parents are reported before children."""
-
-    block_hashes: list[int]
-    """As `BlockManager.block_hashes` gives them."""
-    group: int
-    """The layer group."""
-    parent_hash: int | None
-    """The hash of the block before the first, or `None` at the start of a prompt."""
-    start: int
-    """The position of the first token."""
-    token_ids: Ints
-    """The tokens of all the blocks, as an `array` of 32-bit ints."""
-    adapter: str | int | None
-    """The adapter's name, if the blocks depend on one. An event ends where an adapter or a salt starts."""
-    salt_digest: bytes | None
-    """`digest(salt)`."""
-    media: tuple[tuple[int, int, str | bytes], ...]
-    """The start, end and digest of each span that overlaps the blocks."""
-    adapter_start: int = 0
-    """The position from which the adapter counts."""
-    salt_start: int = 0
-    """The position from which the salt counts."""
-    adapter_version: str | bytes | int | None = None
-    """The version of `adapter`."""
-    salt: str | bytes | None = field(default=None, repr=False)
-    """`None`, except in the events that go to an `EventPublisher` with `clear_salts=True`."""
-    tier: Tier = "pool"
-    """Where the blocks are."""
-
-
-@dataclass(frozen=True, slots=True)
-class BlocksRemoved:
-    """Blocks of one layer group were evicted or invalidated. Children are listed before parents."""
-
-    block_hashes: list[int]
-    """As `BlockManager.block_hashes` gives them."""
-    group: int
-    """The layer group."""
-    tier: Tier = "pool"
-    """Where the blocks were."""
-
-
-@dataclass(frozen=True, slots=True)
-class AllCleared:
-    """Forget every block reported so far."""
-
-
-Event = BlocksStored | BlocksRemoved | AllCleared
 
 
 class Events:
     """The changes to a manager's cache, from `BlockManager.events()`. For the manager's thread, and one consumer."""
 
-    def __init__(self, parts: Parts, max_blocks: int) -> None:
-        self._recorder = Recorder(parts, max_blocks)
+    def __init__(self, parts: Parts, mirror: HostMirror, max_blocks: int) -> None:
+        self._recorder = Recorder(parts, mirror, max_blocks)
         parts.tree.listeners.insert(0, self._recorder)
 
     def take(self) -> list[Event]:
@@ -88,7 +34,7 @@ class Events:
         return self._recorder.take()
 
 
-def set_detail(events: Events, *, by_column: bool, with_salts: bool) -> None:
+def set_detail(events: Events, *, by_column: bool, with_salts: bool, with_host: bool) -> None:
     """Choose what a publisher gets. After a change, the next `take` gives a snapshot.
 
     With `by_column`, each full column of the tree is one block of group 0, whichever groups still have a block there.
@@ -97,14 +43,17 @@ def set_detail(events: Events, *, by_column: bool, with_salts: bool) -> None:
     recorder = events._recorder
     if (recorder.by_column, recorder.with_salts) != (by_column, with_salts):
         recorder.by_column, recorder.with_salts = by_column, with_salts
+        recorder.report_host(False)  # What it has described so far is in the old form.
         recorder.fall_behind()
+    recorder.report_host(with_host)
 
 
 class Recorder(CacheListener):
     """Turns changes into events. It keeps `Node.hashes`, which has a hash for each full column."""
 
-    def __init__(self, parts: Parts, max_blocks: int) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, mirror: HostMirror, max_blocks: int) -> None:
+        self._parts, self._mirror = parts, mirror
+        self.host: HostRecorder | None = None
         self._size, self._groups = parts.tree.groups.block_size, range(parts.tree.groups.count)
         self.max_blocks = max_blocks
         self.by_column = self.with_salts = False
@@ -113,6 +62,16 @@ class Recorder(CacheListener):
         for node in parts.tree.nodes():
             self._extend_hashes(node)
         self._is_behind = any(root.children for root in parts.tree.roots.values())
+
+    def report_host(self, is_wanted: bool) -> None:
+        if is_wanted and self.host is None:
+            num_blocks = self._parts.tree.allocator.num_blocks
+            self._mirror.listener = self.host = HostRecorder(
+                self._mirror.keys, num_blocks, self._describe_columns, self._record
+            )
+        elif not is_wanted and self.host is not None:
+            self._mirror.listener = self.host = None
+            self.fall_behind()
 
     def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
         first_new = node.start_column + len(node.hashes or ())
@@ -140,6 +99,8 @@ class Recorder(CacheListener):
     def dropped(self, stale: list[Dependency], renamed: bool) -> None:
         if stale == EVERYTHING:
             self._events, self._num_blocks, self._is_behind = [AllCleared()], 0, False
+            if self.host is not None:
+                self.host.clear()
 
     def take(self) -> list[Event]:
         events = self._events
@@ -147,10 +108,13 @@ class Recorder(CacheListener):
             events = [AllCleared()]
             for node in self._parts.tree.nodes():
                 events += self._describe(node, node.start_column, node.table)
+            events += self.host.snapshot() if self.host else []
         self._events, self._num_blocks, self._is_behind = [], 0, False
         return events
 
     def _record(self, events: list[BlocksStored] | list[BlocksRemoved]) -> None:
+        if self._is_behind:
+            return
         self._events += events
         self._num_blocks += sum([len(event.block_hashes) for event in events])
         if self._num_blocks > self.max_blocks:
@@ -166,23 +130,29 @@ class Recorder(CacheListener):
 
     def _describe(self, node: Node, column: int, table: BlockTable) -> Iterator[BlocksStored]:
         """Yield an event for each stretch of each group that has no hole, and no mark past its first block."""
-        if not node.hashes:
-            return
-        skipped = column - node.start_column
-        count = len(node.hashes) - skipped if self.by_column else table.num_columns
-        marked = [(mark.position - node.scope.lookahead) // self._size - column for mark in node.scope.marks]
-        cuts = sorted({0, count, *(at for at in marked if 0 < at < count)})
         if self.by_column:
-            for first, last in pairwise(skipped + cut for cut in cuts):
-                yield self._stored(node, node.hashes[first:last], 0, first)
-            return
-        for group in self._groups:
-            last = skipped
-            for part in pairwise(cuts):
-                for is_hole, stretch in groupby(table.group(group, *part), HOLE.__eq__):
-                    first, last = last, last + len(list(stretch))
-                    if not is_hole:
-                        yield self._stored(node, node.hashes[first:last], group, first)
+            yield from self._describe_columns(node, column)
+        elif node.hashes:
+            parts = self._cut_at_marks(node, column, table.num_columns)
+            for group in self._groups:
+                last = column - node.start_column
+                for part in parts:
+                    for is_hole, stretch in groupby(table.group(group, *part), HOLE.__eq__):
+                        first, last = last, last + len(list(stretch))
+                        if not is_hole:
+                            yield self._stored(node, node.hashes[first:last], group, first)
+
+    def _describe_columns(self, node: Node, column: int) -> Iterator[BlocksStored]:
+        """Describe the full columns from `column` on as blocks of one group."""
+        hashes, skipped = node.hashes or [], column - node.start_column
+        group = 0 if self.by_column else self._parts.tree.groups.full[0]
+        for first, last in self._cut_at_marks(node, column, len(hashes) - skipped) if hashes else ():
+            yield self._stored(node, hashes[skipped + first : skipped + last], group, skipped + first)
+
+    def _cut_at_marks(self, node: Node, column: int, count: int) -> list[tuple[int, int]]:
+        """Split so many columns, counted from `column`, where an adapter or a salt starts."""
+        marked = [(mark.position - node.scope.lookahead) // self._size - column for mark in node.scope.marks]
+        return list(pairwise(sorted({0, count, *(at for at in marked if 0 < at < count)})))
 
     def _stored(self, node: Node, hashes: list[int], group: int, first: int) -> BlocksStored:
         tokens = node.tokens[first * self._size : (first + len(hashes)) * self._size]

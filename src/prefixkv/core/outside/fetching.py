@@ -157,7 +157,8 @@ class TierFetcher:
         obtainable = lookups.obtainable_table(table, found)
         length = lookups.longest_hit(state, obtainable, found.checkpoints, state.max_hit_length)
         if tree.groups.needs_points and tree.groups.full:
-            state.request.num_in_tiers = lookups.count_unbroken_columns(obtainable) * size
+            state.request.num_in_tiers = (num_columns := lookups.count_unbroken_columns(obtainable)) * size
+            self._spiller.spilled_points.note_next_turn(state, num_columns)
         for each in (table, obtainable):
             each.keep_for(length, keep_last=not tree.groups.full)  # The tree has no leaf without a block.
         missing, known = ((table.matrix() == HOLE) & (obtainable.matrix() != HOLE)).nonzero(), without(table.ids, HOLE)
@@ -192,7 +193,7 @@ class TierFetcher:
 
         cells = tuple(map(np.concatenate, zip(missing, checkpoint_cells(tree.groups, length // size))))
         keys, tags = name_blocks(self._parts.model, load, cells)
-        if self._spiller.is_branch(load, length // size):
+        if self._spiller.spilled_points.is_branch(load, length // size):
             load.reason = Reason.BRANCH
         self._spiller.spill(precedes_load=True)
         self._ledger.post("load", keys, tags, blocks, on_finish=finish)

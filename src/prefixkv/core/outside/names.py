@@ -36,6 +36,9 @@ class BlockNames:
     def of(self, ids: Ids) -> tuple[list[bytes], Tags]:
         return self._keys[ids].tolist(), self._tags[ids].tolist()
 
+    def key_of(self, block: int) -> bytes:
+        return bytes(self._keys[block])
+
     def named_in(self, blocks: Ints | Ids) -> Ids:
         ids = blocks.ravel() if isinstance(blocks, np.ndarray) else as_numpy(blocks)
         return ids.compress((ids != HOLE) & self.is_named[ids])

@@ -112,7 +112,7 @@ class Saver(CacheListener):
 
         allocator.hold(blocks)
         names.is_offered[ids] = True
-        parent_key = names.of(parent)[0][0] if len(parent) else None
+        parent_key = names.key_of(parent[0]) if len(parent) else None
         self._ledger.post("save", *names.of(ids), ids, finish, parent=parent_key, is_repeat=is_repeat)
 
     def _touch(self, ids: Ids) -> None:

@@ -6,7 +6,6 @@ point's blocks are spilled together when it goes, and a block of a full group on
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,15 +13,14 @@ import numpy as np
 
 from prefixkv.core.cache.listener import CacheListener
 from prefixkv.core.cache.node import Node, Reason, ResumePoint
-from prefixkv.core.cache.table import BlockTable
+from prefixkv.core.cache.table import HOLE, BlockTable
+from prefixkv.core.outside.host_mirror import HostMirror
 from prefixkv.core.outside.ledger import Ledger
 from prefixkv.core.outside.names import BlockNames, Ids
-from prefixkv.core.outside.tier_keys import name_blocks, tag
+from prefixkv.core.outside.spilled_points import SpilledPoints
+from prefixkv.core.outside.tier_keys import tag
 from prefixkv.core.parts import Parts
-from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.values.content import Dependency
-
-_MAX_BRANCHES = 2**16
 
 
 @dataclass
@@ -40,15 +38,21 @@ class TierClient:
 
 
 class Spiller(CacheListener):
-    def __init__(self, parts: Parts, ledger: Ledger, names: BlockNames, client: TierClient | None) -> None:
+    def __init__(
+        self, parts: Parts, ledger: Ledger, names: BlockNames, mirror: HostMirror, client: TierClient | None
+    ) -> None:
         self._parts, self._ledger, self._names, self.client = parts, ledger, names, client
+        self._mirror = mirror
         self._evicted: list[Ids] = []  # Since the last spill. None of them is written until the next.
         self._has_spilled = False
         self.is_enabled = client is not None
         self.notify = None if client is None else client.hand_over
-        self._branches: OrderedDict[bytes, None] = OrderedDict()  # The last key of each that was spilled.
+        self.spilled_points = SpilledPoints(parts, names)
 
     def evicted(self, node: Node, column: int, table: BlockTable) -> None:
+        if (listener := self._mirror.listener) and (full := table.groups.full) and HOLE not in table.group(full[-1]):
+            names, blocks = self._names, table.group(full[-1])
+            listener.left_pool(node, column, [names.key_of(b) if names.is_named[b] else None for b in blocks])
         ids = self._names.named_in(table.ids)
         self._names.is_named[ids] = False
         if self.is_enabled and len(ids := ids.compress(self._names.is_needed[ids])):
@@ -62,10 +66,7 @@ class Spiller(CacheListener):
             before, own = names.read_at(point)
             names.is_needed[before] = True
             self._evicted.append(own)
-            if point.reason == Reason.BRANCH and len(own):
-                self._branches[names.of(own[-1:])[0][0]] = None
-                if len(self._branches) > _MAX_BRANCHES:
-                    self._branches.popitem(last=False)
+            self.spilled_points.remember(point, before, own)
         if checkpoint:
             names.is_named[checkpoint] = False
 
@@ -96,12 +97,3 @@ class Spiller(CacheListener):
         if self._has_spilled and self.notify is not None:
             self.notify()
         self._has_spilled = False  # Not if that was interrupted, since the next step too may overwrite the blocks.
-
-    def is_branch(self, holder: BlockHolder, column: int) -> bool:
-        """Whether the point at `column` left the pool as a branch. It would come back as a turn's end, and be lost."""
-        groups = self._parts.tree.groups
-        if not self._branches:
-            return False
-        last_group = groups.count + groups.checkpoint_blocks - 1 if groups.recurrent else groups.local[-1][0]
-        [key], _ = name_blocks(self._parts.model, holder, (np.array([column - 1]), np.array([last_group])))
-        return key in self._branches

@@ -8,27 +8,24 @@ import numpy as np
 
 from prefixkv._checks import check_type, describe
 from prefixkv.core.outside.fetching import TierFetcher
+from prefixkv.core.outside.host_mirror import HostMirror
 from prefixkv.core.outside.ledger import Ledger, Transfer
-from prefixkv.core.outside.lookups import hit_with
 from prefixkv.core.outside.names import BlockNames
 from prefixkv.core.outside.saving import Saver
 from prefixkv.core.outside.spilling import Spiller, TierClient
-from prefixkv.core.outside.tier_keys import Chain
 from prefixkv.core.parts import Parts
-from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.content import Content
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 
 class Transfers:
     """The queue between a manager and its tiers, from `BlockManager.transfers()`. For the manager's thread."""
 
-    def __init__(self, parts: Parts, client: TierClient | None = None) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, mirror: HostMirror, client: TierClient | None = None) -> None:
+        self._parts, self._mirror = parts, mirror
         self._ledger = Ledger()
         names = BlockNames(parts.tree.allocator.num_blocks)
-        self._saver, self._spiller = Saver(parts, self._ledger, names), Spiller(parts, self._ledger, names, client)
-        self._in_host: set[bytes] = set()
+        self._saver = Saver(parts, self._ledger, names)
+        self._spiller = Spiller(parts, self._ledger, names, mirror, client)
         parts.scheduler.fetcher = TierFetcher(parts, self._ledger, self._saver, self._spiller)
         parts.tree.listeners[:0] = self._saver, self._spiller
 
@@ -81,24 +78,14 @@ class Transfers:
         """
         check_type("changes", changes, Mapping)
         if not self.closed:
-            for key, is_held in changes.items():
-                (self._in_host.add if is_held else self._in_host.discard)(key)
+            self._mirror.update(changes)
 
     def close(self) -> None:
         """Turn offloading off. Safe to call twice. Raises `StateError` unless every transfer has been finished."""
         if self.pending:
             raise StateError(f"{self.pending} transfers are open: finish them before closing")
         if not self.closed:
-            self.report_host(dict.fromkeys(self._in_host, False))
+            self._mirror.update(dict.fromkeys(self._mirror.keys, False))
             self._parts.scheduler.fetcher = self._spiller.client = self._spiller.notify = None
             self._parts.tree.listeners.remove(self._saver)
             self._parts.tree.listeners.remove(self._spiller)
-
-    def _count_loadable(self, content: Content, hit_length: int) -> int:
-        """Count the tokens past the pool's hit that the host tier would add."""
-        if not self._in_host:
-            return 0
-        tree = self._parts.tree
-        limit = content.max_hit_length if isinstance(content, SequenceState) else len(content.tokens) - 1
-        chain = Chain(self._parts.model, tree.groups, content, [])
-        return hit_with(self._in_host, chain, tree, hit_length, limit) - hit_length

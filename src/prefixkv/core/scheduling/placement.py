@@ -182,11 +182,10 @@ class Placement:
         others = [node] if column < node.end_column else list(islice(node.children.values(), 2))
         beyond = [p for p in others[0].points if p.first_column > column] if len(others) == 1 else []
         if last_turn := next((p for p in (*self._earlier, *beyond) if p.prompt_length), None):
-            num_rewritten = max(0, last_turn.prompt_length - (column + 1) * size + 1)
             limit = margin.MAX_TOKENS if len(others) == 1 else margin.TEMPLATE_TOKENS
-            if num_rewritten <= min(limit, column * size // 4):  # One that drops more is no next turn.
-                self._rewrite = num_rewritten, column * size
-            if last_turn.is_warm_up and not num_rewritten and self._turn == 1:  # That was a document, not a turn.
+            self._rewrite = self._points.margin.measure(last_turn.prompt_length, column, limit)
+            is_repeated = self._rewrite is not None and not self._rewrite[0]
+            if last_turn.is_warm_up and is_repeated and self._turn == 1:  # That was a document, not a turn.
                 self._earlier = []
         if self._earlier and len(others) == 1:
             self._left_behind = [] if others[0].children else beyond

@@ -17,7 +17,7 @@ class RequestInfo:
     resume_at: tuple[int, ...] = ()
     num_cached: int | None = None  # Set by the first commit.
     num_matched: int = 0
-    num_in_tiers: int = 0  # With recurrent state, the tokens whose KV a tier has, with a checkpoint or without.
+    num_in_tiers: int = 0  # The tokens whose full-attention KV a tier has, with a resume point or without.
     is_fork: bool = False
     was_preempted: bool = False
     num_forced_entries: int = 0
