@@ -1,7 +1,8 @@
 """A store in a directory that processes share: a file per block, least recently used by modification time.
 
 Readers take no lock, since a file appears whole, by a rename. Writers take turns under a lock on the file `usage`,
-which holds an upper bound on the bytes stored. The directory is scanned only when that bound passes the budget.
+which holds an upper bound on the bytes stored. The directory is scanned only when that bound passes the budget,
+or the disk is full.
 """
 
 from __future__ import annotations
@@ -11,10 +12,12 @@ import os
 import re
 import stat
 from collections.abc import Iterator, Set
-from contextlib import contextmanager, suppress
-from itertools import islice
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import accumulate, islice
 
 from prefixkv.errors import InvalidValueError
+from prefixkv.tiers._disk_space import NO_SPACE, DiskSpace, StoredFile
 from prefixkv.tiers._format import CorruptError, Entry, Tags, UnknownVersionError, header, read_tags, stored_size
 from prefixkv.tiers._stats import Tally
 
@@ -71,22 +74,39 @@ class DirectoryStore:
         return present
 
     def write(self, entries: list[Entry]) -> Iterator[Entry]:
-        os.makedirs(self.name, 0o700, exist_ok=True)
-        os.makedirs(self._root, 0o700, exist_ok=True)
-        with self._locked() as usage:
+        if not entries:
+            return
+        files = [StoredFile(entry.stamp, _size(entry), self._path(entry)) for entry in entries]
+        with _locked(DiskSpace(self._scan).attempt(self._open_usage, files[0])) as usage:
             recorded = os.pread(usage, 20, 0)
-            total = int(recorded) + sum(map(_size, entries)) if recorded.isdigit() else None
-            if total is None or total > self._budget:
-                entries, total = self._make_room(entries)
-            os.pwrite(usage, b"%020d" % total, 0)  # First, so that a crash can only leave it too high.
-            for entry in entries:
-                self._write_file(entry)
-                yield entry
+            if recorded.isdigit() and int(recorded) + _total(files) <= self._budget:
+                used = int(recorded)
+            else:
+                files, used = self._make_room(files)
+            if not files:
+                _record(usage, used)
+                return
+            space = DiskSpace(self._scan, used)
+            # First, so that a crash can only leave it too high.
+            space.attempt(lambda: _record(usage, space.used + _total(files)), files[0])
+            try:
+                for entry, file in zip(entries, files):
+                    space.attempt(partial(self._write_file, entry), file)
+                    space.add(file)
+                    yield entry
+            finally:
+                with suppress(OSError):
+                    _record(usage, space.used)
 
     def drop(self, tags: Set[bytes]) -> Iterator[int]:
         if not _exists(self._root):
             return
-        with self._locked():
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(_locked(self._open_usage()))
+            except OSError as error:
+                if error.errno not in NO_SPACE:  # With no room to make the lock's file, no writer can hold it.
+                    raise
             _remove(self._incoming)
             for file in self._files():
                 own = _tags_of(file)
@@ -100,25 +120,18 @@ class DirectoryStore:
         name = entry.key.hex()
         return f"{self._root}/{name[:2]}/{name}.kv"
 
-    @contextmanager
-    def _locked(self) -> Iterator[int]:
-        """The kernel gives the lock up if its holder is killed."""
-        usage = _open_private(os.path.join(self._root, "usage"), os.O_RDWR | os.O_CREAT)
-        try:
-            fcntl.flock(usage, fcntl.LOCK_EX)
-            try:
-                yield usage
-            finally:
-                fcntl.flock(usage, fcntl.LOCK_UN)  # Closing is not enough if the process has forked meanwhile.
-        finally:
-            os.close(usage)
+    def _open_usage(self) -> int:
+        os.makedirs(self.name, 0o700, exist_ok=True)
+        os.makedirs(self._root, 0o700, exist_ok=True)
+        return _open_private(os.path.join(self._root, "usage"), os.O_RDWR | os.O_CREAT)
 
     def _write_file(self, entry: Entry) -> None:
         """There is no fsync: a file that a power cut tears fails its checksum."""
         assert entry.data is not None
         path = self._path(entry)
+        folder = os.path.dirname(path)
         with suppress(FileExistsError):
-            os.mkdir(os.path.dirname(path), 0o700)
+            os.mkdir(folder, 0o700)
         try:
             with open(self._incoming, "wb", opener=_open_private) as file:
                 file.write(header(entry, entry.data.data))
@@ -128,26 +141,37 @@ class DirectoryStore:
         except OSError:
             with suppress(OSError):
                 os.unlink(self._incoming)
+            with suppress(OSError):  # If it is empty. It may hold the last inode.
+                os.rmdir(folder)
             raise
 
-    def _make_room(self, entries: list[Entry]) -> tuple[list[Entry], int]:
-        """Keep the most recent of the files and of `entries`. Returns those to write, and the usage after that."""
-        incoming = {self._path(entry): entry for entry in entries}
-        ranked = [(entry.stamp, _size(entry), path) for path, entry in incoming.items()]
-        for file in self._files():
-            if file.path not in incoming:
-                with suppress(FileNotFoundError):
-                    status = file.stat()
-                    ranked.append((status.st_mtime_ns, status.st_size, file.path))
-        ranked.sort(reverse=True)
-        total = sum(size for _, size, _ in ranked)
+    def _make_room(self, batch: list[StoredFile]) -> tuple[list[StoredFile], int]:
+        """Keep the most recent of the files and of `batch`. Returns the start of it that fits, and the bytes left."""
+        paths = {file.path for file in batch}
+        stored = []
+        for file in self._scan():
+            if file.path in paths:
+                _remove(file.path)  # It is about to be replaced, and must not stay uncounted if that fails.
+            else:
+                stored.append(file)
+        # None of the batch ranks above one before it, which may be its parent. The sort keeps ties in order.
+        stamps = accumulate((file.stamp for file in batch), min)
+        ranked = [file._replace(stamp=stamp) for file, stamp in zip(batch, stamps)] + stored
+        ranked.sort(key=lambda file: -file.stamp)
+        total, kept = _total(ranked), len(batch)
         target = self._budget if total <= self._budget else self._budget * _LOW_WATER
-        while total > self._budget or (total > target and ranked[-1][2] not in incoming and len(ranked) > 1):
-            _, size, path = ranked.pop()
-            total -= size
-            incoming.pop(path, None)
-            _remove(path)
-        return list(incoming.values()), total
+        while total > self._budget or (total > target and ranked[-1].path not in paths and len(ranked) > 1):
+            file = ranked.pop()
+            total -= file.size
+            kept -= file.path in paths
+            _remove(file.path)
+        return batch[:kept], total - _total(batch[:kept])
+
+    def _scan(self) -> Iterator[StoredFile]:
+        for file in self._files() if _exists(self._root) else ():
+            with suppress(FileNotFoundError):
+                status = file.stat()
+                yield StoredFile(status.st_mtime_ns, status.st_size, file.path)
 
     def _files(self) -> Iterator[os.DirEntry[str]]:
         """Only what this class writes, so that nothing else in the directory is ever deleted."""
@@ -161,6 +185,27 @@ class DirectoryStore:
             models = {tags[0] for tags in map(_tags_of, islice(self._files(), _SAMPLE)) if tags}
             if models and model_tag not in models:
                 self._tally.fault("foreign", f"{self.name} holds another model's entries")
+
+
+@contextmanager
+def _locked(usage: int) -> Iterator[int]:
+    """Closes the file at the end. The kernel gives the lock up if its holder is killed."""
+    try:
+        fcntl.flock(usage, fcntl.LOCK_EX)
+        try:
+            yield usage
+        finally:
+            fcntl.flock(usage, fcntl.LOCK_UN)  # Closing is not enough if the process has forked meanwhile.
+    finally:
+        os.close(usage)
+
+
+def _record(usage: int, total: int) -> None:
+    os.pwrite(usage, b"%020d" % total, 0)
+
+
+def _total(files: list[StoredFile]) -> int:
+    return sum(file.size for file in files)
 
 
 def _open_private(path: str, flags: int) -> int:

@@ -39,7 +39,7 @@ class Store(Protocol):
         """Mark them as used, and say which are there."""
 
     def write(self, entries: list[Entry]) -> Iterator[Entry]:
-        """Store their data, yielding those that were stored."""
+        """Store their data, yielding those that were stored. Parents come first: without room, the last are lost."""
 
     def drop(self, tags: Set[bytes]) -> Iterator[int]:
         """Delete what has any of `tags`, yielding how many went at each step."""
