@@ -1,17 +1,26 @@
-import tempfile
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 from tests.tiers.rig import Rig
-from tests.tiers.server import Server
+from tests.tiers.server import Certificates, Server
 
 
 @pytest.fixture
-def server():
-    with tempfile.TemporaryDirectory() as directory:  # `tmp_path` can be too long for a socket's name.
-        started = Server(directory)
-        yield started
-        started.stop()
+def start_server():
+    with ExitStack() as stack:
+        yield partial(Server.within, stack)
+
+
+@pytest.fixture
+def server(start_server):
+    return start_server()
+
+
+@pytest.fixture(scope="session")
+def certificates(tmp_path_factory):
+    return Certificates(tmp_path_factory.mktemp("certificates"))
 
 
 @pytest.fixture(params=["directory", "server"])

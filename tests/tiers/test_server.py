@@ -1,12 +1,14 @@
 """All that can go wrong with a server."""
 
 import traceback
+from contextlib import closing
 
 import pytest
 
 from prefixkv import InvalidValueError, Prompt
-from tests.tiers.rig import fill, ids, logged, until
-from tests.tiers.server import PASSWORD
+from prefixkv.tiers._redis import RedisStore
+from tests.tiers.rig import PATIENCE, fill, ids, logged, until
+from tests.tiers.server import COMMANDS, PASSWORD
 
 PROMPT, OTHER = ids(1, 13), ids(21, 33)
 
@@ -118,3 +120,65 @@ def test_a_bad_url_is_refused_without_being_shown(rig, url):
         rig(store=url.format(PASSWORD))
     assert PASSWORD not in "".join(traceback.format_exception(refusal.value))
     assert refusal.value.__context__ is None
+
+
+def test_the_host_name_in_a_certificate_is_checked_unless_the_url_says_not_to(rig, start_server, certificates, caplog):
+    server = start_server(certificates=certificates)
+    fill(server.url, PROMPT)
+    assert rig(store=server.url.replace("rediss", "valkeys")).hit(PROMPT) == 12
+    untrusting = server.url.partition("?")[0]
+    assert rig(store=untrusting).hit(PROMPT) == 0
+    server.configure(certificates.options("elsewhere.invalid"))
+    host = rig(store=server.url)
+    assert (host.hit(PROMPT), set(host.faults())) == (0, {"unreachable"}) and "mismatch" in logged(caplog)[-1]
+    for url in (f"{server.url}&ssl_check_hostname=no", f"{untrusting}?ssl_cert_reqs=none"):
+        assert rig(store=url).hit(PROMPT) == 12
+
+
+def test_the_documented_permissions_are_enough(rig, server):
+    url = server.add_user(*COMMANDS)
+    fill(url, PROMPT)
+    host = rig(store=url)
+    assert host.hit(PROMPT) == 12
+    host.manager.clear()
+    assert (host.tiers.flush(), host.faults(), server.client.dbsize()) == (True, {}, 0)
+
+
+@pytest.mark.parametrize("is_writable", [False, True])
+def test_a_replica_serves_and_never_reports_a_deletion(rig, start_server, caplog, is_writable):
+    primary, replica = start_server(), start_server()
+    fill(primary.url, PROMPT)
+    replica.ask("REPLICAOF", "127.0.0.1", primary.port)
+    until(replica.is_in_sync)
+    replica.configure({"masterauth": "wrong", "replica-read-only": "no" if is_writable else "yes"})
+    primary.ask("CLIENT", "KILL", "TYPE", "replica")
+    fill(primary.url, Prompt(PROMPT, salt="gone"))  # The replica never hears of it.
+    host = rig(store=replica.url if is_writable else replica.add_user(*COMMANDS))
+    host.manager.invalidate(salt="gone")
+    assert (host.tiers.flush(), host.tiers.stats().pending_drops, host.hit(PROMPT)) == (False, 1, 12)
+    assert "URL of the primary" in logged(caplog)[0]
+
+
+def test_a_deletion_waits_for_the_replicas_of_a_single_server(rig, start_server):
+    primary, replica = start_server(), start_server()
+    fill(primary.url, PROMPT)
+    replica.ask("REPLICAOF", "127.0.0.1", primary.port)
+    until(replica.is_in_sync)
+    replica.freeze()
+    host = rig(store=primary.url, timeout=0.5)
+    host.manager.clear()
+    assert not host.tiers.flush() and host.tiers.stats().pending_drops == 1
+    replica.thaw()
+    until(lambda: not host.tiers.stats().pending_drops)
+    assert replica.client.dbsize() == 0
+
+
+def test_a_restart_between_two_pages_of_a_scan_starts_it_again(server):
+    server.client.mset({f"prefixkv:{number}:00": 1 for number in range(2500)})
+    with closing(RedisStore(server.url, PATIENCE)) as store:
+        pages = store.drop({b"\0"})
+        assert 0 < next(pages) < 2500
+        server.client.save(), server.stop(), server.start()  # Its keys are now in another order.
+        with pytest.raises(ConnectionError):
+            list(pages)
+        assert sum(store.drop({b"\0"})) > 0 == server.client.dbsize()

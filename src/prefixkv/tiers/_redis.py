@@ -1,56 +1,41 @@
-"""A store in a Valkey or Redis server: a string per block.
-
-The tags are part of each name. An index of them would be a key too, which the server could evict, and a drop
-would then miss entries without knowing it.
-"""
+"""A store in Valkey or Redis, on one server or in a cluster: a string per block."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
-from contextlib import contextmanager
-from typing import Any
-from urllib.parse import urlsplit
+import threading
+from collections.abc import Callable, Iterator, Set
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
 
 import redis
+from redis.exceptions import ClusterDownError, ReadOnlyError, RedisClusterException
 
-from prefixkv.errors import InvalidValueError
 from prefixkv.tiers._format import Entry, header
+from prefixkv.tiers._redis_cluster import Cluster
+from prefixkv.tiers._redis_server import Command, Server, checked, entry_name
+from prefixkv.tiers._redis_url import Address, ServerURL
 
-_PREFIX = b"prefixkv:"
+_T = TypeVar("_T")
+
 _TTL_SECONDS = 7 * 24 * 3600  # Lets the `volatile-*` policies evict entries, and retired models' entries go.
-_SCAN_COUNT = 1000
+_UNREACHABLE = ConnectionError, redis.ConnectionError, ClusterDownError, RedisClusterException
 
 
 class RedisStore:
+    """Each thread has a client of its own, which it throws away at any failure, and with it what it knew of slots."""
+
     def __init__(self, url: str, timeout: float) -> None:
-        try:
-            parts = urlsplit(url)
-            # A password with a bare "/", "?" or "#" would be cut there, and its start taken for the host.
-            if "@" in parts.fragment + parts.query + ("" if parts.scheme == "unix" else parts.path):
-                raise ValueError
-            if not (parts.path if parts.scheme == "unix" else parts.hostname):
-                raise ValueError
-            pool: Any = redis.ConnectionPool.from_url(url, protocol=2, socket_read_size=2**20)
-            options = pool.connection_kwargs
-            options.update(socket_timeout=timeout, socket_connect_timeout=timeout, decode_responses=False)
-            pool.connection_class(**options)  # Rejects unknown options now. It does not connect.
-        except (ValueError, TypeError, redis.RedisError):
-            pool = None  # The error may quote the URL, so it must not become the context of ours.
-        if pool is None:
-            raise InvalidValueError(
-                "the store's URL cannot be used: write redis://[[user]:password@]host[:port][/db] or unix:///path, "
-                "with the password percent-encoded and only options that the redis client knows"
-            )
-        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self._secrets = [str(value) for name, value in options.items() if "password" in name and value]
-        self._client: Any = redis.Redis(connection_pool=pool)
+        self._url = ServerURL(url, timeout)
+        self.name = self._url.name
+        self._seeds = [self._url.address]  # In the order to try them. Replaced and never changed, so it needs no lock.
+        self._clients: dict[int, Server | Cluster] = {}
 
     def find(self, entries: list[Entry]) -> list[bool]:
         return self._each("EXISTS", entries)
 
     def read(self, entries: list[Entry], payload_bytes: int) -> list[bytes | None]:
         with self._plain_errors():
-            return list(self._client.mget(list(map(_name, entries))))
+            return self._call(lambda client: client.read(list(map(entry_name, entries))))
 
     def discard(self, entry: Entry) -> None:
         self._each("UNLINK", [entry])
@@ -59,32 +44,77 @@ class RedisStore:
         return self._each("EXPIRE", entries, _TTL_SECONDS)
 
     def write(self, entries: list[Entry]) -> Iterator[Entry]:
-        with self._plain_errors(), self._client.pipeline(transaction=False) as pipeline:
-            for entry in entries:
-                assert entry.data is not None
-                pipeline.set(_name(entry), header(entry, entry.data.data) + entry.data.data, ex=_TTL_SECONDS)
-            replies = pipeline.execute(raise_on_error=False)  # Raising would quote the command, KV included.
-            for entry, reply in zip(entries, replies):
-                if isinstance(reply, Exception):
-                    raise reply
-                yield entry
+        with self._plain_errors():
+            replies = self._run([("SET", entry_name(entry), _value(entry), "EX", _TTL_SECONDS) for entry in entries])
+            stored = next((at for at, reply in enumerate(replies) if isinstance(reply, Exception)), len(entries))
+            # Other shards took theirs, but a block whose parent is missing only takes up room.
+            if orphans := [entry for entry, reply in zip(entries[stored:], replies[stored:]) if reply is True]:
+                with suppress(OSError):
+                    self._each("UNLINK", orphans)
+            yield from entries[:stored]
+            checked(replies)
 
     def drop(self, tags: Set[bytes]) -> Iterator[int]:
-        wanted, cursor = {tag.hex().encode() for tag in tags}, None
+        self._disconnect()  # The server may have joined a cluster since it was last asked.
         with self._plain_errors():
-            while cursor != 0:
-                cursor, names = self._client.scan(cursor or 0, match=_PREFIX + b"*", count=_SCAN_COUNT)
-                stale = [name for name in names if not wanted.isdisjoint(name.split(b":")[2:])]
-                yield self._client.unlink(*stale) if stale else 0
+            yield from self._client().drop(tags)
 
     def close(self) -> None:
-        self._client.connection_pool.disconnect()
+        for client in list(self._clients.values()):
+            client.close()
 
     def _each(self, command: str, entries: list[Entry], *arguments: int) -> list[bool]:
-        with self._plain_errors(), self._client.pipeline(transaction=False) as pipeline:
-            for entry in entries:
-                pipeline.execute_command(command, _name(entry), *arguments)
-            return list(map(bool, pipeline.execute()))
+        with self._plain_errors():
+            return list(map(bool, checked(self._run([(command, entry_name(entry), *arguments) for entry in entries]))))
+
+    def _run(self, commands: list[Command]) -> list[Any]:
+        return self._call(lambda client: client.run(commands))
+
+    def _call(self, request: Callable[[Server | Cluster], _T]) -> _T:
+        if isinstance(client := self._clients.get(threading.get_ident()), Cluster):
+            try:
+                return request(client)
+            except redis.ConnectionError:  # The node may have been replaced long ago, while this thread was idle.
+                self._disconnect()
+        return request(self._client())
+
+    def _client(self) -> Server | Cluster:
+        thread = threading.get_ident()
+        if thread not in self._clients:
+            self._clients[thread] = self._connect()
+        return self._clients[thread]
+
+    def _disconnect(self) -> None:
+        if client := self._clients.pop(threading.get_ident(), None):
+            client.close()
+
+    def _connect(self) -> Server | Cluster:
+        """Through the first node that answers, among the URL's and those of the cluster as it was last seen."""
+        seeds = self._seeds
+        for address in seeds:
+            # If this one fails, or has a stale view of the cluster, the next try starts with another.
+            self._seeds = [*(seed for seed in self._seeds if seed != address), address]
+            with ExitStack() as on_failure:
+                server = Server(self._url, address)
+                on_failure.callback(server.close)
+                try:
+                    is_cluster_node = server.is_cluster_node()
+                except (redis.ConnectionError, redis.TimeoutError):
+                    if address == seeds[-1]:
+                        raise
+                    continue
+                client = self._join(server, address) if is_cluster_node else server
+                if is_cluster_node or address == self._url.address:
+                    known = client.addresses if isinstance(client, Cluster) else []
+                    self._seeds = list(dict.fromkeys([address, self._url.address, *known]))
+                    on_failure.pop_all()
+                    return client
+        raise ConnectionError("no node of the cluster answers")
+
+    def _join(self, server: Server, address: Address | None) -> Cluster:
+        if address is None:
+            raise ConnectionError("a cluster cannot be used through a Unix socket: give a node's redis:// URL")
+        return Cluster(self._url, address, server)
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -92,13 +122,17 @@ class RedisStore:
         try:
             yield
         except Exception as error:
+            self._disconnect()
             text = f"{type(error).__name__}: {error}".partition("with args beginning")[0]
-            for secret in self._secrets:
+            if isinstance(error, ReadOnlyError):
+                text += " Give the URL of the primary"
+            for secret in self._url.secrets:
                 text = text.replace(secret, "***")
-            if isinstance(error, redis.TimeoutError):
+            if isinstance(error, (redis.TimeoutError, TimeoutError)):
                 raise TimeoutError(text) from None
-            raise (ConnectionError if isinstance(error, redis.ConnectionError) else OSError)(text) from None
+            raise (ConnectionError if isinstance(error, _UNREACHABLE) else OSError)(text) from None
 
 
-def _name(entry: Entry) -> bytes:
-    return _PREFIX + ":".join(part.hex() for part in (entry.key, *entry.tags)).encode()
+def _value(entry: Entry) -> bytes:
+    assert entry.data is not None
+    return header(entry, entry.data.data) + entry.data.data
