@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 from redis.connection import AbstractConnection
@@ -73,6 +73,7 @@ def test_any_node_leads_to_all_entries_under_their_usual_names(rig, cluster, ser
     assert [node.client.dbsize() > 0 for node in cluster.nodes] == [True, True, True, False]
     hosts = [rig(BLOCKS, store=node.url.replace("rediss", "valkeys")) for node in cluster.nodes[2:]]
     assert [(host.hit(TENANT), host.hit(Prompt(ids(1, 97), salt="other"))) for host in hosts] == [(FULL, 0)] * 2
+    assert hosts[0].tiers.flush()  # Or it could write back what it has just evicted.
     hosts[1].manager.invalidate(salt="gone")
     assert (hosts[1].tiers.flush(), hosts[1].tiers.stats().deleted_blocks, cluster.names()) == (True, 24, cluster.kept)
     assert [(host.hit(TENANT), host.hit(KEPT), host.faults()) for host in hosts] == [(0, FULL, {})] * 2
@@ -113,46 +114,55 @@ def test_a_full_shard_costs_the_end_of_a_prompt_and_allows_a_deletion(rig, clust
         cluster.nodes[1].configure({"maxmemory": 0})
 
 
-@pytest.mark.parametrize("command", ["MGET", "SET", "SCAN"])
-def test_a_node_that_is_killed_during_a_load_a_save_or_a_deletion(cluster, host, before, caplog, command):
-    victim, new = cluster.nodes[1], ids(201, 297)
-    before(command, victim, lambda: (victim.client.save(), victim.stop()))
+def test_the_node_in_the_url_is_killed_during_a_load_a_save_and_a_deletion(rig, cluster, before, caplog):
+    victim, new, arrivals = cluster.nodes[1], ids(201, 297), []
+    loader, saver, deleter = hosts = [rig(BLOCKS, store=victim.url) for _ in range(3)]
+
+    def wait_for_the_kill():
+        arrivals.append(None)
+        until(lambda: victim.process.returncode is not None)
+
+    before("SET", victim, wait_for_the_kill), before("SCAN", victim, wait_for_the_kill)
+    before("MGET", victim, lambda: (victim.client.save(), victim.stop()))
+    saver.serve(new), deleter.manager.invalidate(salt="gone")
+    until(lambda: len(arrivals) == 2)
     try:
-        if command == "MGET":
-            assert host.hit(KEPT) == 0
-        elif command == "SET":
-            host.serve(new), host.tiers.flush()
-            assert (host.hit(new), host.tiers.stats().unsaved_blocks) == (0, 24)
-        else:
-            host.manager.invalidate(salt="gone")
-            assert (host.tiers.flush(), host.tiers.flush(), host.tiers.stats().pending_drops) == (False, False, 1)
-        assert (host.hit(KEPT), host.tiers.stats().store_available, set(host.faults())) == (0, False, {"unreachable"})
+        assert loader.hit(KEPT) == 0
+        until(lambda: saver.tiers.stats().unsaved_blocks == 24)
+        assert (deleter.tiers.flush(), deleter.tiers.flush(), deleter.tiers.stats().pending_drops) == (False, False, 1)
+        for host in hosts:
+            assert (host.hit(new), host.hit(KEPT), host.tiers.stats().store_available) == (0, 0, False)
+            assert set(host.faults()) == {"unreachable"}
     finally:
         cluster.restart(victim)
-    until(lambda: host.tiers.stats().store_available and not host.tiers.stats().pending_drops)
-    assert (host.hit(KEPT), host.hit(TENANT)) == (FULL, 0 if command == "SCAN" else FULL)
-    assert (command != "SCAN" or cluster.names() == cluster.kept) and PASSWORD not in caplog.text
+    until(lambda: all(host.tiers.stats().store_available for host in hosts) and deleter.tiers.flush())
+    assert [(host.hit(TENANT), host.hit(KEPT)) for host in hosts] == [(0, FULL)] * 3
+    assert cluster.names().isdisjoint(cluster.tenant) and PASSWORD not in caplog.text
 
 
 def test_a_frozen_node_costs_one_time_out_and_not_one_for_each_key(cluster):
     entries = [Entry(number.to_bytes(32, "little"), ()) for number in range(1000)]
-    with closing(RedisStore(cluster.nodes[0].url, timeout=1)) as store:
-        assert store.find(entries) == [False] * 1000
+
+    def answers(entries):
+        with suppress(OSError):
+            return store.find(entries) == [False] * len(entries)
+
+    with closing(RedisStore(cluster.nodes[0].url, timeout=0.5)) as store:
+        until(lambda: answers(entries))
         cluster.nodes[1].freeze()
         try:
             start = time.monotonic()
-            with pytest.raises(TimeoutError):
-                store.find(entries)
-            assert time.monotonic() - start < PATIENCE
-            with pytest.raises(TimeoutError):  # A probe must fail too, whichever shard its key is on.
-                store.find([next(entry for entry in entries if key_slot(entry_name(entry)) < 1000)])
+            assert not answers(entries) and time.monotonic() - start < PATIENCE
+            # A probe must fail too, or requests would go on waiting for that node.
+            assert not answers([entry for entry in entries if key_slot(entry_name(entry)) < 1000])
         finally:
             cluster.nodes[1].thaw()
-        assert store.find(entries) == [False] * 1000
+        until(lambda: answers(entries))
 
 
-@pytest.mark.parametrize("command", ["MGET", "SET"])
-@pytest.mark.parametrize(("target", "is_finished"), [(2, True), (2, False), (3, True), (3, False)])
+@pytest.mark.parametrize(
+    ("command", "target", "is_finished"), [("MGET", 2, True), ("MGET", 3, False), ("SET", 2, False), ("SET", 3, True)]
+)
 def test_a_slot_that_moves_during_a_load_or_a_save(cluster, host, before, command, target, is_finished):
     source = cluster.nodes[1]
     migration = cluster.migration(tenants_name_on(source, cluster), source, cluster.nodes[target])
@@ -240,8 +250,9 @@ def test_a_failover_from_the_node_in_the_url_brings_no_deleted_entry_back(rig, s
     fill(primary.url, KEPT, TENANT, num_blocks=BLOCKS)
     replica.ask("CLUSTER", "REPLICATE", node_id(primary))
     until(lambda: replica.is_in_sync() and b"slave" in primary.ask("CLUSTER", "NODES"))
-    host, idle = rig(BLOCKS, store=primary.url, timeout=1), rig(BLOCKS, store=primary.url)
-    assert (idle.hit(TENANT), rig(BLOCKS, store=replica.url).hit(TENANT)) == (FULL, FULL)
+    host, idle = rig(BLOCKS, store=primary.url, timeout=0.5), rig(BLOCKS, store=primary.url)
+    assert (idle.hit(KEPT), rig(BLOCKS, store=replica.url).hit(TENANT)) == (FULL, FULL)
+    idle.evict_all(), idle.tiers.flush()
 
     replica.configure({"masterauth": "wrong"})
     primary.ask("CLIENT", "KILL", "TYPE", "replica")

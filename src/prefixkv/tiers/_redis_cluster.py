@@ -14,6 +14,7 @@ import redis
 from redis.cluster import ClusterNode, RedisCluster
 
 from prefixkv.tiers._redis_cluster_drop import drop_from_cluster
+from prefixkv.tiers._redis_nodes import Node, list_nodes, locate
 from prefixkv.tiers._redis_server import UNUSED_NAMES, Command, Server, checked, is_redirection, run_pipeline
 from prefixkv.tiers._redis_url import Address, ServerURL
 
@@ -45,13 +46,10 @@ class Cluster:
             for node in self._client.get_primaries():
                 replies = run_pipeline(self._client.get_redis_connection(node), [("EXISTS", UNUSED_NAMES[0])])
                 checked([reply for reply in replies if not is_redirection(reply)])
+            self.addresses = [address for node, address in self._locate_nodes() if not node.seems_down]
         except BaseException:
             self.close()
             raise
-
-    @property
-    def addresses(self) -> list[Address]:
-        return [(node.host, node.port) for node in self._client.get_nodes()]
 
     def run(self, commands: list[Command]) -> list[Any]:
         nodes = [self._client.get_node_from_key(command[1]) for command in commands]
@@ -69,13 +67,15 @@ class Cluster:
         return [value for (value,) in checked(self.run([("MGET", name) for name in names]))]
 
     def drop(self, tags: Set[bytes]) -> Iterator[int]:
-        hosts = {host for host, _ in self.addresses}
-        return drop_from_cluster(self._url, self._seed, self._seed_host, hosts, tags)
+        return drop_from_cluster(self._url, self._locate_nodes, tags)
 
     def close(self) -> None:
         self._seed.close()
         for pool in self._pools:
             pool.disconnect()
+
+    def _locate_nodes(self) -> list[tuple[Node, Address]]:
+        return locate(list_nodes(self._seed), {node.host for node in self._client.get_nodes()}, self._seed_host)
 
     def _follow(self, command: Command, redirection: Any) -> Any:
         node = self._client.get_node_from_key(command[1])  # An earlier redirection may have renewed the map.

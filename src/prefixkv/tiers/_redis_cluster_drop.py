@@ -8,44 +8,29 @@ once a round leaves what they say of it unchanged, and rounds go on until all sl
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Set
+from collections.abc import Callable, Generator, Iterator, Set
 from contextlib import ExitStack, closing
-from typing import NamedTuple
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
+from prefixkv.tiers._redis_nodes import Node, list_nodes
 from prefixkv.tiers._redis_server import Server, checked, is_redirection
-from prefixkv.tiers._redis_url import ServerURL
+from prefixkv.tiers._redis_url import Address, ServerURL
 
 _MIGRATING, _IMPORTING = "->-", "-<-"
 
 
-class _Node(NamedTuple):
-    """A line of CLUSTER NODES."""
-
-    id: str
-    ip: str
-    hostname: str
-    port: int
-    flags: list[str]
-    primary_id: str
-    epoch: str
-    """It rises when the node takes a slot over, which shows a slot that has left and come back."""
-    slots: list[str]
-    """`first-last` or `slot`. On the node's own line, also `[slot->-target]` and `[slot-<-source]`."""
-
-
-def drop_from_cluster(url: ServerURL, seed: Server, seed_host: str, hosts: Set[str], tags: Set[bytes]) -> Iterator[int]:
-    """`hosts` are those by which the cluster tells clients to reach the nodes that have slots."""
+def drop_from_cluster(
+    url: ServerURL, locate_nodes: Callable[[], list[tuple[Node, Address]]], tags: Set[bytes]
+) -> Iterator[int]:
     unfinished = set(range(REDIS_CLUSTER_HASH_SLOTS))
     while unfinished:
-        nodes = _list_nodes(seed)
-        uses_ips = any(node.ip in hosts for node in nodes)
         with ExitStack() as stack:
-            primaries = {}
-            for node in filter(_may_have_keys, nodes):
-                address = (node.ip if uses_ips else node.hostname) or seed_host, node.port
-                primaries[node.id] = stack.enter_context(closing(Server(url, address)))
+            primaries = {
+                node.id: stack.enter_context(closing(Server(url, address)))
+                for node, address in locate_nodes()
+                if _may_have_keys(node)
+            }
             finished = yield from _round(primaries, tags)
         if unfinished.isdisjoint(finished):
             raise OSError(
@@ -57,7 +42,7 @@ def drop_from_cluster(url: ServerURL, seed: Server, seed_host: str, hosts: Set[s
 
 def _round(primaries: dict[str, Server], tags: Set[bytes]) -> Generator[int, None, set[int]]:
     """Delete from every primary and its replicas. Returns the slots from which no key can have escaped."""
-    views = {node_id: _list_nodes(server) for node_id, server in primaries.items()}
+    views = {node_id: list_nodes(server) for node_id, server in primaries.items()}
     before = [_myself(view) for view in views.values()]
     importers = [node.id for node in before if any(_IMPORTING in field for field in node.slots)]
     refused = set()
@@ -74,11 +59,11 @@ def _round(primaries: dict[str, Server], tags: Set[bytes]) -> Generator[int, Non
     for node_id, server in primaries.items():
         replicas = [node for node in views[node_id] if node.primary_id == node_id and "fail" not in node.flags]
         yield from server.wait_for_replicas(offsets[node_id], len(replicas))
-    after = _claims([_myself(_list_nodes(server)) for server in primaries.values()])
+    after = _claims([_myself(list_nodes(server)) for server in primaries.values()])
     return {slot for slot, claims in _claims(before).items() if claims == after.get(slot)} - refused
 
 
-def _claims(primaries: list[_Node]) -> dict[int, list[str]]:
+def _claims(primaries: list[Node]) -> dict[int, list[str]]:
     """What the primaries say of each slot, leaving out slots whose keys may be on none of them."""
     ids = {node.id for node in primaries}
     claims: dict[int, list[str]] = defaultdict(list)
@@ -101,24 +86,13 @@ def _claims(primaries: list[_Node]) -> dict[int, list[str]]:
     return claims
 
 
-def _list_nodes(server: Server) -> list[_Node]:
-    nodes = []
-    # As two words, the command escapes redis-py's parser, which keys nodes by address and differs between versions.
-    for line in server.client.execute_command("CLUSTER", "NODES").decode().splitlines():
-        node_id, endpoint, flags, primary_id, _, _, epoch, _, *slots = line.split()
-        address, hostname, *_ = f"{endpoint},".split(",")
-        ip, _, port = address.partition("@")[0].rpartition(":")
-        nodes.append(_Node(node_id, ip, hostname, int(port), flags.split(","), primary_id, epoch, slots))
-    return nodes
-
-
-def _myself(nodes: list[_Node]) -> _Node:
+def _myself(nodes: list[Node]) -> Node:
     return next(node for node in nodes if "myself" in node.flags)
 
 
-def _may_have_keys(node: _Node) -> bool:
+def _may_have_keys(node: Node) -> bool:
     """A primary without slots may be importing its first. If it is down, it was most likely replaced by a replica.
 
     To skip it is safe, since a slot that is migrating to a node that was not scanned stays unfinished.
     """
-    return "master" in node.flags and (bool(node.slots) or {"fail", "fail?", "noaddr"}.isdisjoint(node.flags))
+    return "master" in node.flags and (bool(node.slots) or not node.seems_down)
