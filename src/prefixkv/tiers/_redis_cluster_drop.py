@@ -26,12 +26,12 @@ def drop_from_cluster(
     unfinished = set(range(REDIS_CLUSTER_HASH_SLOTS))
     while unfinished:
         with ExitStack() as stack:
-            primaries = {
+            servers = {
                 node.id: stack.enter_context(closing(Server(url, address)))
                 for node, address in locate_nodes()
                 if _may_have_keys(node)
             }
-            finished = yield from _round(primaries, tags)
+            finished = yield from _round(servers, tags)
         if unfinished.isdisjoint(finished):
             raise OSError(
                 f"slot {min(unfinished)} is moving, has no primary, or has keys on a node that does not own it, so a "
@@ -40,10 +40,12 @@ def drop_from_cluster(
         unfinished -= finished
 
 
-def _round(primaries: dict[str, Server], tags: Set[bytes]) -> Generator[int, None, set[int]]:
+def _round(servers: dict[str, Server], tags: Set[bytes]) -> Generator[int, None, set[int]]:
     """Delete from every primary and its replicas. Returns the slots from which no key can have escaped."""
-    views = {node_id: list_nodes(server) for node_id, server in primaries.items()}
-    before = [_myself(view) for view in views.values()]
+    views = {node_id: list_nodes(server) for node_id, server in servers.items()}
+    # News of a change of role can take many seconds to spread, so each node's own word counts.
+    before = [node for node in map(_myself, views.values()) if "master" in node.flags]
+    primaries = {node.id: servers[node.id] for node in before}
     importers = [node.id for node in before if any(_IMPORTING in field for field in node.slots)]
     refused = set()
     # The keys of a half-migrated slot move one way, so a last scan of its importer finds those that got away.
