@@ -89,7 +89,7 @@ def test_the_host_name_of_every_node_is_checked(rig, cluster, host, certificates
 
 
 def test_the_documented_permissions_are_enough_and_fewer_allow_no_write(rig, cluster, caplog):
-    needed = *COMMANDS, "command", "asking", "info", "cluster|slots", "cluster|nodes"
+    needed = *COMMANDS, "command", "asking", "cluster|slots", "cluster|nodes", "info"
     url, *_ = [node.add_user(*needed) for node in cluster.nodes]
     host = rig(BLOCKS, store=url)
     host.manager.invalidate(salt="gone")
@@ -97,7 +97,7 @@ def test_the_documented_permissions_are_enough_and_fewer_allow_no_write(rig, clu
     url, *_ = [node.add_user(*needed[:-1]) for node in cluster.nodes]
     host = rig(BLOCKS, store=url)
     host.serve(TENANT), host.tiers.close()
-    assert cluster.names() == cluster.kept and "cluster|nodes" in caplog.text and PASSWORD not in caplog.text
+    assert cluster.names() == cluster.kept and "'info'" in caplog.text and PASSWORD not in caplog.text
 
 
 def test_a_full_shard_costs_the_end_of_a_prompt_and_allows_a_deletion(rig, cluster, host):

@@ -156,7 +156,7 @@ class DirectoryStore:
                 stored.append(file)
         # None of the batch ranks above one before it, which may be its parent. The sort keeps ties in order.
         stamps = accumulate((file.stamp for file in batch), min)
-        ranked = [file._replace(stamp=stamp) for file, stamp in zip(batch, stamps)] + stored
+        ranked = [StoredFile(stamp, file.size, file.path) for file, stamp in zip(batch, stamps)] + stored
         ranked.sort(key=lambda file: -file.stamp)
         total, kept = _total(ranked), len(batch)
         target = self._budget if total <= self._budget else self._budget * _LOW_WATER

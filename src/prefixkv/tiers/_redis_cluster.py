@@ -18,7 +18,7 @@ from prefixkv.tiers._redis_nodes import Node, list_nodes, locate
 from prefixkv.tiers._redis_server import UNUSED_NAMES, Command, Server, checked, is_redirection, run_pipeline
 from prefixkv.tiers._redis_url import Address, ServerURL
 
-_KEYLESS_CHECKS = ("CLUSTER", "SLOTS"), ("CLUSTER", "NODES"), ("INFO", "replication"), ("ASKING",)
+_KEYLESS_CHECKS = ("CLUSTER", "SLOTS"), ("INFO", "replication"), ("ASKING",)
 
 
 class Cluster:
