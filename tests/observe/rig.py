@@ -19,7 +19,7 @@ _numbers = count(1)
 def stored(prompt, first, end, tier):
     """The event for the blocks [first, end) of `prompt`, which must have one adapter and salt."""
     manager = make()
-    set_detail(events := manager.events(), by_column=True, with_salts=True, with_host=False)
+    set_detail(events := manager.events(), by_column=True, with_salts=True)
     warm(manager, prompt)
     [whole] = [event for event in events.take()[1:] if event.start <= first * SIZE < event.start + len(event.token_ids)]
     hashes = [None, *manager.block_hashes(prompt)]

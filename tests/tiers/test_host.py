@@ -37,7 +37,8 @@ def test_a_cycle_hits_from_the_size_at_which_it_fits(rig, host_blocks):
 @pytest.mark.parametrize(("host_blocks", "num_blocks"), [(10, 5), (20, 19), (40, 19), (40, 38), (80, 38), (100, 7)])
 def test_a_working_set_with_5_percent_to_spare_hits(rig, host_blocks, num_blocks, together):
     host = rig(40, host_blocks=host_blocks)
-    prompts = prompts_of(int(0.95 * (40 + host_blocks)) // num_blocks, num_blocks)
+    # Prompts that run at once also hold a block each for their last token.
+    prompts = prompts_of(int(0.95 * (40 + host_blocks)) // (num_blocks + together), num_blocks)
     for prompt in prompts:
         host.serve(prompt)
     for order in (prompts, prompts, prompts[::-1], random.Random(0).sample(prompts, len(prompts))):

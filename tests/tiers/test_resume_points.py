@@ -36,7 +36,7 @@ def test_four_chats_that_fit_without_their_passed_blocks(host_blocks, hit):
 
 @pytest.mark.parametrize(("windows", "count"), [([None, 8], 25 + 6), ([8, 8], 6)])
 def test_a_window_is_kept_only_where_a_prompt_ends(rig, tier, windows, count):
-    host = rig(pool=make_pool(30, layer_windows=windows), **tier)
+    host = rig(pool=make_pool(40, layer_windows=windows), **tier)
     host.serve(ids(1, 101), max_tokens=8), host.evict_all(), host.tiers.flush()
     stats = host.tiers.stats()
     assert stats.host_saved_blocks + stats.store_saved_blocks == count

@@ -10,7 +10,7 @@ import torch
 
 from prefixkv.tiers._device import Device
 from prefixkv.tiers._lanes import Lane
-from tests.tiers.rig import Rig, ids
+from tests.tiers.rig import Rig, ids, make_pool
 from tests.tiers.test_host import chats
 
 
@@ -114,7 +114,7 @@ def test_the_simulation_catches_a_missing_wait(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("has_store", [False, True])
-def test_a_spill_holds_up_neither_the_host_nor_for_other_copies(gpu, tmp_path, has_store):
+def test_a_spill_blocks_no_thread_and_waits_for_no_other_copy(gpu, tmp_path, has_store):
     host = Rig(8, host_blocks=6, store=tmp_path if has_store else None)
     for prompt in (ids(1, 13), ids(21, 33), ids(41, 53), ids(41, 53), ids(61, 65)):
         host.serve(prompt)
@@ -132,8 +132,6 @@ def test_a_spill_holds_up_neither_the_host_nor_for_other_copies(gpu, tmp_path, h
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_real_streams(tmp_path):
-    from tests.tiers.rig import make_pool
-
     host = Rig(pool=make_pool(24, device="cuda"), host_blocks=20, store=tmp_path)
     for prompt in chats(2):
         host.serve(prompt)

@@ -119,7 +119,7 @@ class EventPublisher:
         if self._stop.alive:
             self._check_process()
             self._hand_over()
-            set_detail(self._events, by_column=False, with_salts=False, with_host=False)
+            set_detail(self._events, by_column=False, with_salts=False)
             self._stop()
             self._sender.thread.join()
 

@@ -11,7 +11,19 @@ from weakref import WeakKeyDictionary
 
 import pytest
 
-from prefixkv import Adapter, BlockManager, CapacityError, Chunked, Full, Media, Prompt, Recurrent, StateError, Window
+from prefixkv import (
+    Adapter,
+    BlockManager,
+    CapacityError,
+    Chunked,
+    Full,
+    Media,
+    Probe,
+    Prompt,
+    Recurrent,
+    StateError,
+    Window,
+)
 from prefixkv.core.cache.matching import match_prefix
 from prefixkv.core.eviction.choice import POLICIES
 from tests.core.helpers import Stepped
@@ -544,12 +556,8 @@ class World(Embedder):
         self.transfers.report_host({key: key in held for key in sorted(held ^ self.in_host)})
         self.in_host = held
         if waiting := [seq for seq in self.live if not seq._state.is_admitted]:
-            alone, found = (self.manager.probe(seq := rng.choice(waiting)), self.manager.probe(seq, host=True))
-            assert (found.num_cached, found.blocks_needed, 0) == (
-                alone.num_cached,
-                alone.blocks_needed,
-                alone.num_loadable,
-            )
+            found = self.manager.probe(seq := rng.choice(waiting), host=True)
+            assert self.manager.probe(seq) == Probe(found.num_cached, found.blocks_needed)
             if found.num_loadable:
                 end, truth = found.num_cached + found.num_loadable, self.live[seq]
                 assert end % self.size == 0 and end <= seq._state.max_hit_length

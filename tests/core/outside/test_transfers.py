@@ -187,9 +187,9 @@ def test_a_load_is_used_before_one_ahead_in_the_list_can_evict_it(preempt):
 @pytest.mark.parametrize(("length", "counts"), [(4, None), (16, [None, 0])])
 def test_nobody_waits_for_a_load_that_leaves_room_or_cannot_run(length, counts):
     manager, queue = attached(4)
-    with loaded(manager, queue, ids(1, 9)) as a, manager.open([9] * length, max_cached=0) as b:
-        with manager.plan([b, a], counts=counts) as step:
-            assert step.sequences == ([b] if counts else [b, a])
+    a, b = loaded(manager, queue, ids(1, 9)), manager.open([9] * length, max_cached=0)
+    with a, b, manager.plan([b, a], counts=counts) as step:
+        assert step.sequences == ([b] if counts else [b, a])
 
 
 def test_a_save_names_its_parent_and_a_refused_one_is_repeated():
@@ -201,7 +201,8 @@ def test_a_save_names_its_parent_and_a_refused_one_is_repeated():
     queue.finish(second.id, [False])
     for expected in (["save", "touch"], ["touch"]):
         warm(manager, ids(1, 13))
-        assert [transfer.kind for transfer in (taken := queue.take())] == expected
+        taken = queue.take()
+        assert [transfer.kind for transfer in taken] == expected
         if queue.pending:
             assert (taken[0].keys, taken[0].is_repeat) == (first.keys + second.keys, True)
             queue.finish(taken[0].id)

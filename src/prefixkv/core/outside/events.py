@@ -34,7 +34,7 @@ class Events:
         return self._recorder.take()
 
 
-def set_detail(events: Events, *, by_column: bool, with_salts: bool, with_host: bool) -> None:
+def set_detail(events: Events, *, by_column: bool, with_salts: bool, with_host: bool = False) -> None:
     """Choose what a publisher gets. After a change, the next `take` gives a snapshot.
 
     With `by_column`, each full column of the tree is one block of group 0, whichever groups still have a block there.
