@@ -59,7 +59,7 @@ def tests(toy: bool, deadline: float) -> bool:
     paths = (
         ["tests/attention/test_write.py", "-k", "fp8"]
         if toy
-        else ["tests/attention", "tests/pool", "-k", "gpu or cuda"]
+        else ["tests/attention", "tests/pool", "tests/tiers/test_streams.py", "-k", "gpu or cuda"]
     )
     options = {"cwd": ROOT, "env": environment(toy) | {"OMP_NUM_THREADS": "1"}}
     listing = subprocess.run([*pytest, "--collect-only", *paths], capture_output=True, text=True, **options)

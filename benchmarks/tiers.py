@@ -1,6 +1,6 @@
 """Token hit rate against the size of the host tier, beside one pool as large as the two together.
 
-    python -m benchmarks.tiers conversation_trace.jsonl --plot docs/img/host-tier.svg
+    python -m benchmarks.tiers conversation_trace.jsonl --plot docs/images/host-tier.png
 
 It runs real `Tiers` on a pool of one-byte KV, so the figures depend on neither the machine nor its load. It fails if
 a curve falls anywhere.
@@ -54,7 +54,7 @@ def draw(curves, path):
     axes.plot([], [], linestyle=":", color="grey", label="one pool of the same total size")
     axes.set(xlabel="Size of the host tier, in pools", ylabel="Token hit rate, %", xlim=0, ylim=0)
     axes.legend(frameon=False)
-    figure.savefig(path, metadata={"Date": None})
+    figure.savefig(path, dpi=130)
 
 
 def main():

@@ -63,6 +63,10 @@ def test_a_bad_option_is_named(option):
         {"eviction": "best"},
         {"backend": "fast"},
         {"store": 5},
+        {"store_bytes": 2**30},
+        {"store_bytes": 1, "host_blocks": 4},
+        {"queue_bytes": 1, "host_blocks": 4},
+        {"timeout": 0, "host_blocks": 4},
         {"host_blocks": 4, "prefix_cache": False},
     ],
     ids=str,
@@ -70,6 +74,14 @@ def test_a_bad_option_is_named(option):
 def test_a_bad_engine_option_is_named(model, option):
     with pytest.raises(PrefixKVError, match=next(iter(option))):
         small_engine(model, **option)
+
+
+@pytest.mark.parametrize("limit", ["store_bytes", "queue_bytes", None])
+def test_the_stores_limits_apply(model, tmp_path, limit):
+    size = small_engine(model).pool.bytes_per_block
+    with small_engine(model, store=tmp_path, **{limit: 2 * size + 200} if limit else {}) as engine:
+        run(engine, tokens(5 * engine.pool.block_size + 1), 1)
+    assert len(list(tmp_path.rglob("*.kv"))) == (2 if limit else 5)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import multiprocessing
 import threading
 import time
 from collections import Counter
@@ -225,3 +226,17 @@ def test_misuse():
         with pytest.raises((InvalidTypeError, InvalidValueError), match=next(iter(options))):
             EventPublisher(manager, **{"endpoint": ANY_PORT} | options)
     EventPublisher(manager, ANY_PORT).close()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("call", ["publish", "close"])
+def test_a_forked_process_is_refused(call):
+    def in_child():
+        with pytest.raises(StateError, match="fork"):
+            getattr(publisher, call)()
+
+    with EventPublisher(make(), ANY_PORT) as publisher:
+        child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+        child.start(), child.join(PATIENCE)
+        publisher.publish()
+    assert child.exitcode == 0

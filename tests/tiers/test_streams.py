@@ -131,7 +131,7 @@ def test_a_spill_blocks_no_thread_and_waits_for_no_other_copy(gpu, tmp_path, has
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_real_streams(tmp_path):
+def test_on_cuda_streams(tmp_path):
     host = Rig(pool=make_pool(24, device="cuda"), host_blocks=20, store=tmp_path)
     for prompt in chats(2):
         host.serve(prompt)

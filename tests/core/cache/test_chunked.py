@@ -81,8 +81,8 @@ def test_its_keys_in_tiers_are_as_documented():
     warm(manager, ids(1, 4))
     root = b"".join(map(encode_scalar, ("prefixkv block", "m", 4, 2, "chunked 10", None, None, None, None)))
     column = sha256(sha256(root).digest() + b"c" + b"".join(token.to_bytes(4, "little") for token in ids(1, 4)))
-    [save] = transfers.take()
-    assert save.keys == [sha256(column.digest() + group).digest() for group in (b"g0", b"g1")]
+    saved = [transfer.keys for transfer in transfers.take() if transfer.kind == "save"]
+    assert saved == [[sha256(column.digest() + group).digest()] for group in (b"g1", b"g0")]  # Full attention first.
 
 
 @pytest.mark.parametrize(

@@ -547,16 +547,16 @@ class World(Embedder):
                 results = self.results.pop(transfer.id)
                 if transfer.needs_finish:
                     self.transfers.finish(transfer.id, results)
-            self.report_host(rng)
+            self.report_host()
             self.survey_cache()
 
-    def report_host(self, rng):
+    def report_host(self):
         """Take the whole tier for host memory. That changes nothing, and what it promises could be a hit."""
         stats, held = self.manager.stats(), set(self.device.tier)
         self.transfers.report_host({key: key in held for key in sorted(held ^ self.in_host)})
         self.in_host = held
         if waiting := [seq for seq in self.live if not seq._state.is_admitted]:
-            found = self.manager.probe(seq := rng.choice(waiting), host=True)
+            found = self.manager.probe(seq := waiting[0], host=True)
             assert self.manager.probe(seq) == Probe(found.num_cached, found.blocks_needed)
             if found.num_loadable:
                 end, truth = found.num_cached + found.num_loadable, self.live[seq]

@@ -199,10 +199,10 @@ def test_a_save_names_its_parent_and_a_refused_one_is_repeated():
     [second] = [transfer for transfer in queue.take() if transfer.kind == "save"]
     assert (first.parent, second.parent, second.is_repeat) == (None, first.keys[-1], False)
     queue.finish(second.id, [False])
-    for expected in (["save", "touch"], ["touch"]):
+    for expected in (["touch", "save"], ["touch"]):
         warm(manager, ids(1, 13))
         taken = queue.take()
         assert [transfer.kind for transfer in taken] == expected
         if queue.pending:
-            assert (taken[0].keys, taken[0].is_repeat) == (first.keys + second.keys, True)
-            queue.finish(taken[0].id)
+            assert (taken[1].keys, taken[1].is_repeat) == (first.keys + second.keys, True)
+            queue.finish(taken[1].id)

@@ -27,6 +27,7 @@ class Saver(CacheListener):
         self._parts, self._ledger, self._names = parts, ledger, names
         self._groups = parts.tree.groups
         self._settled: dict[ResumePoint, None] = {}
+        self._refused_hits: list[tuple[Ids, list[bytes]]] = []
 
     def published(self, node: Node, column: int, table: BlockTable, publisher: Content) -> None:
         assert isinstance(publisher, BlockHolder)
@@ -55,23 +56,28 @@ class Saver(CacheListener):
     def point_removed(self, point: ResumePoint) -> None:
         self._settled.pop(point, None)
 
-    def save_settled_points(self) -> None:
-        """A save holds blocks, which a point that settles inside a `plan` or a `close` must not come to do there."""
-        points, is_offered = self._settled, self._names.is_offered
-        self._settled = {}
-        for point in points:
-            before, own = self._names.read_at(point)
-            ids = np.concatenate([before, own])
-            if point.reason > Reason.GUESS and len(new := ids.compress(~is_offered[ids])):
-                self._save_again_if_refused(old := ids.compress(is_offered[ids]))
-                self._save(new, before.compress(is_offered[before])[-1:])
-                self._touch(ids if len(old) else old)
-
     def note_hit(self, blocks: Ints) -> None:
-        ids = self._names.named_in(blocks)
-        self._names.is_reused[ids] = True
-        self._save_again_if_refused(ids := ids.compress(self._names.is_offered[ids]))
-        self._touch(ids)
+        names = self._names
+        names.is_reused[ids := names.named_in(blocks)] = True
+        self._touch(ids := ids.compress(names.is_offered[ids]))
+        if names.is_refused[ids].any():
+            self._refused_hits.append((ids, names.of(ids)[0]))
+
+    def save_what_is_due(self) -> None:
+        """A save holds blocks, which must not come of a hit, a preemption or a `close`. So theirs wait for this."""
+        names, points, hits = self._names, self._settled, self._refused_hits
+        self._settled, self._refused_hits = {}, []
+        for ids, keys in hits:
+            is_same = [then == now for then, now in zip(keys, names.of(ids)[0])]
+            self._save_again_if_refused(names.named_in(ids.compress(is_same)))
+        for point in points:
+            before, own = names.read_at(point)
+            is_offered = names.is_offered[ids := np.concatenate([before, own])]
+            if point.reason > Reason.GUESS and not is_offered.all():
+                self._save_again_if_refused(ids.compress(is_offered))
+                self._save(ids.compress(~is_offered), before.compress(is_offered[: len(before)])[-1:])
+                if is_offered.any():
+                    self._touch(ids)
 
     def _name(self, publisher: BlockHolder, cells: Cells, blocks: Ints) -> None:
         self._names.assign(ids := as_numpy(blocks), *name_blocks(self._parts.model, publisher, cells))

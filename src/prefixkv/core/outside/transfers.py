@@ -42,7 +42,7 @@ class Transfers:
     def take(self) -> list[Transfer]:
         """The transfers that have arisen since the last call. Carry them out in this order."""
         if not self.closed:
-            self._saver.save_settled_points()
+            self._saver.save_what_is_due()
         taken, self._ledger.queue = self._ledger.queue, []
         return taken
 
