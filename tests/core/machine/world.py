@@ -566,8 +566,8 @@ class World(Embedder):
 
     def carry_out_spills(self):
         """Before the step runs, with all that precedes them. The manager hears of the ends later."""
-        self.backlog += (taken := self.transfers.take())
-        if any(transfer.kind == "spill" for transfer in taken):
+        self.backlog += self.transfers.take()
+        if any(transfer.kind == "spill" and transfer.id not in self.results for transfer in self.backlog):
             for transfer in self.backlog:
                 if transfer.id not in self.results:
                     self.results[transfer.id] = self.device.transfer(transfer, lambda: True)

@@ -115,7 +115,7 @@ class Plan(Grants):
                 self.waiting.append(at)
                 self._stop_admitting(at)
                 return
-            if self._preempts and not is_first:
+            if self._preempts and not is_first and at not in self._arrivals:
                 headroom = count_headroom(state, self.ends[:at])
         while True:
             for_arrivals = self._count_kept_for_arrivals(at) if self._arrivals else 0
@@ -197,8 +197,9 @@ class Plan(Grants):
         """Whoever took the blocks of a load before their first use would have them loaded twice."""
         available = self._available
         for at in sorted(self._batch.find(fetcher.arrivals())):
-            num_blocks = sequence_cost(self._batch.states[at], available, self._lookahead, exact=True).peak_blocks
-            if num_blocks <= available and (caps is None or caps[at]):
+            state = self._batch.states[at]
+            num_blocks = sequence_cost(state, available, self._lookahead, exact=True).peak_blocks
+            if num_blocks <= available and (caps is None or caps[at]) and not state.awaits_ids:
                 self._arrivals[at] = num_blocks
                 available -= num_blocks
 
