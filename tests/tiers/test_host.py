@@ -91,22 +91,41 @@ def test_probe_tells_only_on_request_and_only_of_what_would_hit(rig):
     assert probe(tenant, host=True).num_loadable == 0
 
 
+def serve_with_worker(manager, worker, prompt, chunk=None):
+    """As a host with ranks does. Returns what the tier accepted."""
+    transfers, accepted = manager.transfers(), []
+    with manager.open(prompt, max_cached=0) as seq:
+        while seq.num_pending:
+            manager.plan([seq], max_tokens=chunk).commit()
+            for transfer in transfers.take():
+                worker.submit(transfer)
+            for number, results in worker.poll().items():
+                transfers.finish(number, results)
+                accepted += results
+            transfers.report_host(worker.host_changes())
+    return accepted
+
+
 @pytest.mark.parametrize("spills", [False, True])
 def test_a_worker_reports_its_keys(spills):
     pool = make_pool(4)
     manager = pool.new_manager()
-    transfers = manager.transfers()
     if spills:
-        transfers.enable_spills()
+        manager.transfers().enable_spills()
     with TierWorker(pool, host_blocks=3) as worker:
         for prompt in (PROMPT, ids(21, 33)):
-            warm(manager, prompt, max_cached=0)
-            for transfer in transfers.take():
-                worker.submit(transfer)
-            for ended in worker.poll().items():
-                transfers.finish(*ended)
-            transfers.report_host(worker.host_changes())
+            serve_with_worker(manager, worker, prompt)
         assert (manager.probe(PROMPT, host=True).num_loadable, worker.host_changes()) == (12 * spills, {})
+
+
+@pytest.mark.parametrize("chunk", [4, 8, None])
+def test_without_spills_a_chain_longer_than_the_tier_keeps_its_start(chunk):
+    pool = make_pool(8)
+    manager = pool.new_manager()
+    with TierWorker(pool, host_blocks=3) as worker:
+        assert serve_with_worker(manager, worker, ids(1, 29), chunk)[:4] == [True, True, True, False]
+        warm(manager, [9] * 32, max_cached=0, store=False)
+        assert manager.probe(ids(1, 29), host=True).num_loadable == 12
 
 
 def test_an_exchange_overwrites_nothing_before_it_is_copied():

@@ -51,8 +51,8 @@ class Dispatcher:
 
     # For the worker's thread. It may use a transfer's blocks once `ready` has passed.
 
-    def save(self, transfer: Transfer, ready: Event | None) -> None:
-        self._inbox.put(partial(self._save, transfer, self.writer.stamp(len(transfer.keys)), ready))
+    def save(self, transfer: Transfer, in_host: list[bool], ready: Event | None) -> None:
+        self._inbox.put(partial(self._save, transfer, in_host, self.writer.stamp(len(transfer.keys)), ready))
 
     def fetch(self, transfer: Transfer, in_host: list[bool], ready: Event | None) -> None:
         self._inbox.put(partial(self._fetch, Fetch(transfer, time.monotonic() + self._timeout, in_host), ready))
@@ -115,7 +115,7 @@ class Dispatcher:
         named = zip(transfer.keys, transfer.tags, stamps)
         return [Entry(stored_key(self._prefix, key), tags, stamp) for key, tags, stamp in named]
 
-    def _save(self, transfer: Transfer, stamps: range, ready: Event | None) -> None:
+    def _save(self, transfer: Transfer, in_host: list[bool], stamps: range, ready: Event | None) -> None:
         writer, entries = self.writer, self._entries(transfer, stamps)
         parent = transfer.parent and stored_key(self._prefix, transfer.parent)
         places = [at for at, entry in enumerate(entries) if not transfer.is_repeat or writer.is_lost(entry.key)]
@@ -129,7 +129,7 @@ class Dispatcher:
         finally:
             count = writer.put([entries[at]._replace(data=rows.get(at)) for at in places], parent, transfer.is_repeat)
             refused = set(places[count:])
-            self._results.put((transfer.id, [at not in refused for at in range(len(entries))]))
+            self._results.put((transfer.id, [is_taken and at not in refused for at, is_taken in enumerate(in_host)]))
 
     def _restore(self, transfer: Transfer, stamps: range, rows: dict[int, Row], ready: Event | None) -> None:
         _wait_for(ready)

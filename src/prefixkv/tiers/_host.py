@@ -33,13 +33,16 @@ class HostTier:
         self._spill_lane, self._background = Lane(device.location), Lane(device.location)
         self._under_way: deque[tuple[Event, set[int]]] = deque()  # In the background, with the rows that each uses.
 
-    def save(self, save: Transfer) -> Event | None:
-        rows = self.index.make_room(save.keys, is_spill=False)
+    def save(self, save: Transfer) -> tuple[list[bool], Event | None]:
+        """Say which keys are accepted. Without spills, a chain that outgrew the tier would push out its own start."""
+        index = self.index
+        room = index.capacity - (depth := index.depth_of(save.parent))
+        rows = index.make_room(save.keys[:room], is_spill=False)
         with self._background.after_caller():
             self._read(moves := _moves(save, rows))
         event = self._note_under_way(set(moves.values()))
-        self._add(save, rows)
-        return event
+        self._add(save, rows, depth)
+        return [at < room or index.hears_of_spills or not index.capacity for at in range(len(save.keys))], event
 
     def spill(self, spill: Transfer) -> None:
         rows = self.index.make_room(spill.keys, is_spill=True)
@@ -69,8 +72,8 @@ class HostTier:
         self._background.synchronize()
         self._rows = self._rows[:0].copy()
 
-    def _add(self, transfer: Transfer, rows: dict[int, int]) -> None:
-        self.index.add(transfer.keys, transfer.tags, rows, transfer.kind == "spill")
+    def _add(self, transfer: Transfer, rows: dict[int, int], depth: int = 0) -> None:
+        self.index.add(transfer.keys, transfer.tags, rows, transfer.kind == "spill", depth)
         self._tally.add("host_saved_blocks", len(rows))
 
     def _read(self, moves: Moves) -> None:

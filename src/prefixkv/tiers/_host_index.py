@@ -26,7 +26,8 @@ class HostIndex:
         self._spilled: OrderedDict[bytes, int] = OrderedDict()
         self._free = list(reversed(range(capacity)))
         self._tags: list[Tags] = [()] * capacity
-        self._hears_of_spills = False
+        self._depths = [0] * capacity  # Of a saved entry, how long its chain is up to it.
+        self.hears_of_spills = False
         self._changes: dict[bytes, bool] = {}
 
     def __len__(self) -> int:
@@ -44,23 +45,30 @@ class HostIndex:
             elif key in new:
                 new.move_to_end(key)
 
+    def depth_of(self, key: bytes | None) -> int:
+        """Count the entries of the chain that ends in `key`. One that the tier lacks counts as filling it."""
+        if key is None or self.hears_of_spills:  # Then a save is only a head start, and the spill brings all.
+            return 0
+        return self.capacity if (row := self.row_of(key)) is None else self._depths[row]
+
     def make_room(self, keys: list[bytes], is_spill: bool) -> dict[int, int]:
         """Return a free row for as many new `keys` as fit, by their place in `keys`. `add` takes the rows."""
-        self._hears_of_spills |= is_spill
+        self.hears_of_spills |= is_spill
         self.touch(keys, is_spill)
         keys = keys[: self.capacity]
         new = [at for at, key in enumerate(keys) if self.row_of(key) is None]
         num_lacking = max(0, len(new) - len(self._free))
         if is_spill:  # The newest duplicates are the last that the pool will spill.
             self._remove(list(islice(chain(reversed(self._duplicates), self._spilled), num_lacking)))
-        elif not self._hears_of_spills:  # Then a save is the only way in.
+        elif not self.hears_of_spills:  # Then a save is the only way in.
             self._remove(list(islice(self._duplicates, num_lacking)))
         return dict(zip(new, reversed(self._free)))
 
-    def add(self, keys: list[bytes], tags: list[Tags], rows: dict[int, int], is_spill: bool) -> None:
+    def add(self, keys: list[bytes], tags: list[Tags], rows: dict[int, int], is_spill: bool, depth: int = 0) -> None:
         """The rows from `make_room` have been filled. Until now, a copy that failed left no entry."""
         for at, row in rows.items():
-            self._tags[self._free.pop()] = tags[at]
+            self._free.pop()
+            self._tags[row], self._depths[row] = tags[at], depth + at + 1
             self._duplicates[keys[at]] = row
             self._note_change(keys[at], True)
         self.touch(keys, is_spill)

@@ -60,6 +60,7 @@ class Tiers:
         except BaseException:
             self._transfers.close()
             raise
+        self._worker._host.index.hears_of_spills = True
 
     def pump(self, wait: bool = False) -> int:
         """Start the manager's new transfers, finish those that have ended, and return how many had.

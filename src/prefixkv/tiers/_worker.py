@@ -200,7 +200,7 @@ class TierWorker:
         results, ready = [False] * len(transfer.keys), None
         try:
             if transfer.kind == "save":
-                results, ready = [True] * len(results), self._host.save(transfer)
+                results, ready = self._host.save(transfer)
             elif transfer.kind == "load":
                 results, ready = self._host.load(transfer, spill)
             else:
@@ -211,12 +211,13 @@ class TierWorker:
                 raise
             self._tally.failed_copy(error)
             return
-        if dispatcher is None or (transfer.kind != "save" and all(results)):
-            self._tally.add("missed_blocks", results.count(False))
+        is_save = transfer.kind == "save"
+        if dispatcher is None or (all(results) and not is_save):
+            self._tally.add("missed_blocks", 0 if is_save else results.count(False))
             self._ending[transfer.id] = results, ready
         else:
             self._num_dispatched += 1
-            dispatcher.save(transfer, ready) if transfer.kind == "save" else dispatcher.fetch(transfer, results, ready)
+            (dispatcher.save if is_save else dispatcher.fetch)(transfer, results, ready)
 
     def _spill(self, spill: Transfer, dispatcher: Dispatcher | None) -> None:
         try:
