@@ -89,6 +89,27 @@ class RouterCases:
         assert one.manager.probe(of(adapter=V1)).num_cached == 0
         assert one.agrees(of(adapter=V2), of()) == [8, 0]
 
+    def test_a_late_request_of_the_old_version_does_not_hide_the_new(self, replica):
+        one, other = replica(), ids(31, 47)
+        one.serve(of(adapter=V1))
+        one.manager.invalidate(adapter="sql")
+        one.serve(of(adapter=V2), of(other, adapter=V1))
+        assert one.agrees(of(adapter=V2)) == [16]
+        one.publisher._sender.wants_snapshot = True
+        assert one.agrees(of(adapter=V2), of(other, adapter=V2)) == [16, 0]
+
+    @pytest.mark.parametrize("invalidate", [False, True])
+    def test_a_rollback(self, replica, invalidate):
+        one, other = replica(make(10)), ids(31, 47)
+        one.serve(of(adapter=V1), of(other, adapter=V2))
+        if invalidate:
+            one.manager.invalidate(adapter="sql")
+        one.serve(of(adapter=V1))
+        press(one.manager, 6)
+        one.publisher.publish()
+        one.publisher._sender.wants_snapshot = True
+        assert one.agrees(of(adapter=V1), of(other, adapter=V1)) == [16, 0]
+
     def test_an_old_version_is_shown_again_where_it_is_used(self, replica):
         one, other = replica(), ids(31, 47)
         one.serve(of(TOKENS[:9], adapter=V1), of(other, adapter=V1), of(TOKENS[:5], adapter=V2), of(adapter=V1))

@@ -240,3 +240,17 @@ def test_a_forked_process_is_refused(call):
         child.start(), child.join(PATIENCE)
         publisher.publish()
     assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_sending_thread_that_has_failed_is_reported():
+    with EventPublisher(make(), ANY_PORT) as publisher, patch.object(Sender, "_send", side_effect=MemoryError):
+        publisher.publish()
+        publisher._sender.thread.join(PATIENCE)
+        with pytest.raises(StateError, match="thread has failed"):
+            publisher.publish()
+
+
+def test_the_host_tier_needs_a_medium_of_its_own():
+    with pytest.raises(InvalidValueError, match="pass for the pool"):
+        EventPublisher(make(), ANY_PORT, medium="CPU", host=True)

@@ -63,3 +63,12 @@ def test_a_router_sees_what_either_tier_has_and_at_last_nothing(seed):
     send([BlocksRemoved(list(pool), 0), BlocksRemoved(list(host), 0, "host")])
     view = router._view
     assert not any([*index.holders.values(), view._blocks, view._waiting, view._by_version, *view._counts.values()])
+
+
+def test_requests_under_one_late_salt_share_the_copy_of_their_start():
+    manager, router = make(100), LlmD("", "GPU", "pod", "m")
+    set_detail(events := manager.events(), by_column=True, with_salts=True)
+    for number in range(20):
+        warm(manager, Prompt([1] * 40 + [100 + number] * 5, salt="ab"[number % 2], salt_start=40))
+        router.spell(events.take())
+    assert [len(start.blocks) for start in router._view._starts.values()] == [10, 10]

@@ -12,7 +12,7 @@ import pytest
 from prefixkv.tiers._directory import DirectoryStore
 from prefixkv.tiers._format import Entry, stored_size
 from prefixkv.tiers._stats import Tally
-from tests.tiers.rig import files, fill, ids, logged
+from tests.tiers.rig import files, fill, ids, logged, until
 
 PAGE, ROOM = 4096, 24
 """Each entry takes a page and an inode, and the disk has room for `ROOM` of one or the other."""
@@ -126,3 +126,12 @@ def test_a_batch_beyond_the_budget_loses_its_end_whatever_its_stamps(tmp_path):
     batch = [Entry(bytes([number]) * 32, tags, stamp, data) for number, stamp in enumerate([5, 1, 9, 1, 8])]
     store = DirectoryStore(str(tmp_path), 3 * stored_size(tags, 100), Tally())
     assert len(list(store.write(batch))) == 3 and store.find(batch) == [True, True, True, False, False]
+
+
+def test_a_prefix_in_use_outlasts_newer_entries(rig, disk):
+    host, hot = rig(64, store=disk), ids(1, 9)
+    for number in range(100, 100 + 2 * ROOM):
+        host.serve(hot), host.serve([number] * 5)
+        until(lambda: not host.tiers.stats().queued_bytes)
+    other = rig(store=disk)
+    assert (other.hit(hot), other.hit([100] * 5)) == (8, 0)

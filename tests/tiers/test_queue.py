@@ -64,6 +64,17 @@ def test_hits_leave_the_store_alone_until_their_touches_are_due(rig, tmp_path, m
     until(lambda: len(touched) == 20)
 
 
+def test_a_hit_that_writes_little_does_not_send_its_touches(rig, tmp_path, monkeypatch):
+    fill(tmp_path, LONG, num_blocks=16)
+    monkeypatch.setattr("prefixkv.tiers._touches._DELAY_SECONDS", 3600)
+    host, [first, *_] = rig(16, store=tmp_path), files(tmp_path)
+    stamp = first.stat().st_mtime_ns
+    for number, is_sent in ((1, False), (2, True)):
+        host.serve(LONG + [number] * 4)
+        until(lambda: not host.tiers.stats().queued_bytes)
+        assert (first.stat().st_mtime_ns > stamp) == is_sent
+
+
 def test_touches_go_before_writes_that_could_evict_their_entries(rig, tmp_path, monkeypatch):
     monkeypatch.setattr("prefixkv.tiers._touches._DELAY_SECONDS", 3600)
     host, hot = rig(64, store=tmp_path, store_bytes=10 * (BLOCK + 56)), ids(1, 13)

@@ -182,3 +182,10 @@ def test_a_restart_between_two_pages_of_a_scan_starts_it_again(server):
         with pytest.raises(ConnectionError):
             list(pages)
         assert sum(store.drop({b"\0"})) > 0 == server.client.dbsize()
+
+
+def test_a_limit_on_connections_does_not_stop_a_deletion(rig, server):
+    fill(server.url, PROMPT)
+    host = rig(store=f"{server.url}?max_connections=1")
+    host.manager.clear()
+    assert host.tiers.flush() and not server.client.keys()

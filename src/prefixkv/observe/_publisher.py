@@ -87,6 +87,8 @@ class EventPublisher:
         check_type("host", host, bool, type(None))
         if clear_salts and router is None:
             raise InvalidValueError("clear_salts needs a router, as each reads a salt in its own way: pass router too")
+        if host and router is None and medium == "CPU":
+            raise InvalidValueError("with medium='CPU' the host tier would pass for the pool: drop host=True")
         format = choose_format(router, manager.groups, medium, topic, pod, served_model)
         if manager in _published and _published[manager].alive:
             raise StateError("the manager has a publisher already, and each would get only part of its events")
@@ -106,11 +108,13 @@ class EventPublisher:
         """Hand the new events to the sending thread. It never waits for that thread or for a peer.
 
         Call it on the manager's thread after each step, and now and then while idle. Raises `StateError` after
-        `close`, and in a forked process.
+        `close`, in a forked process, and if that thread has failed.
         """
         if not self._stop.alive:
             raise StateError("the publisher is closed")
         self._check_process()
+        if not self._sender.thread.is_alive():
+            raise StateError("the sending thread has failed, as its traceback shows: make a new publisher")
         if len(self._sender.batches) < _MAX_BATCHES:  # Otherwise they stay with the manager, which bounds them.
             self._hand_over()
 

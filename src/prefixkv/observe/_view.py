@@ -8,8 +8,10 @@ just what the router sees, and counts the manager's blocks that stand behind eac
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 from prefixkv.core.outside.event_types import AllCleared, BlocksRemoved, BlocksStored, Event, Tier
 from prefixkv.core.values.digest import encode_scalar
@@ -17,6 +19,7 @@ from prefixkv.core.values.hashing import hash_block
 
 _Key = TypeVar("_Key")
 _HIGH_BIT = 2**62  # llm-d rejects a batch with a hash that msgpack has packed into fewer than 8 bytes.
+_MAX_VERSIONS = 4096
 
 
 class Owner(NamedTuple):
@@ -58,6 +61,16 @@ class Spelling(Protocol):
     def block_media(self, keys: list[str]) -> tuple[str, ...]: ...
 
 
+@dataclass(eq=False)
+class _Start:
+    """A router counts an adapter or a salt from the start of a prompt. So the blocks in which one starts share a copy
+    of all before them, under their own owner."""
+
+    blocks: list[RouterBlock]
+    num_users: Counter[str] = field(default_factory=Counter)
+    """By medium."""
+
+
 @dataclass(slots=True, eq=False)
 class _Block:
     """A block of the manager's. `hash` and `parent` are the manager's hashes."""
@@ -70,8 +83,9 @@ class _Block:
     owner: Owner
     version: Version | None
     tiers: tuple[Tier, ...] = ()
-    shown_as: tuple[RouterBlock, ...] = ()
-    """What the router has for it in each of `tiers`, ending with the block itself. Empty while it is hidden."""
+    shown_as: RouterBlock | None = None
+    """What the router has for it in each of `tiers`, unless it is hidden."""
+    start: _Start | None = None
     waits_for: int | None = None
     """The ancestor without which it cannot be shown."""
 
@@ -87,6 +101,8 @@ class View:
         self._waiting: dict[int, dict[_Block, None]] = {}
         self._by_version: dict[Version, dict[_Block, None]] = {}
         self._newest: dict[str | None, Version] = {}
+        self._seen: dict[Version, None] = {}  # A late request of an old version must not pass for a reload.
+        self._starts: WeakValueDictionary[tuple[Owner, int], _Start] = WeakValueDictionary()
         self._changes: list[Change] = []
 
     def update(self, events: list[Event]) -> list[Change]:
@@ -104,6 +120,7 @@ class View:
                 # An older version may be served beside the newest, or again after a rollback.
                 is_in_use = event.tier == "pool" and not is_snapshot and owner.adapter not in reloaded
                 self._store(event, owner, show=is_newest or is_in_use)
+        self._replace_gone_versions()
         changes, self._changes = self._changes, []
         return changes
 
@@ -113,8 +130,11 @@ class View:
             version: self._spelling.owner_of(event).adapter
             for event in events
             if isinstance(event, BlocksStored) and event.tier == "pool"
-            if (version := _version_of(event)) is not None and version not in self._by_version
+            if (version := _version_of(event)) is not None and version not in self._seen
         }
+        self._seen.update(dict.fromkeys(new))
+        for version in list(self._seen)[:-_MAX_VERSIONS] if len(self._seen) > 2 * _MAX_VERSIONS else ():
+            del self._seen[version]
         names = set(new.values())
         self._newest.update((name, version) for version, name in new.items())
         for blocks in self._by_version.values() if new else ():
@@ -123,7 +143,19 @@ class View:
                     self._hide(block)
         return names
 
+    def _replace_gone_versions(self) -> None:
+        """Where the newest version of an adapter has no block left, show the one that began to store last."""
+        for name in [name for name, version in self._newest.items() if version not in self._by_version]:
+            del self._newest[name]
+            for version, blocks in reversed(self._by_version.items()):
+                if next(iter(blocks)).owner.adapter == name:
+                    self._newest[name] = version
+                    for block in blocks:
+                        self._show(block)
+                    break
+
     def _clear(self) -> None:
+        self._starts.clear()
         self._blocks, self._waiting, self._by_version = {}, {}, {}
         self._counts = {medium: {} for medium in self._counts}
         self._changes = [AllCleared()]
@@ -179,7 +211,7 @@ class View:
                 if needed in self._blocks:
                     pending.append(self._blocks[needed])
                 continue
-            block.shown_as = self._translate(block)
+            self._translate(block)
             for tier in block.tiers:
                 self._count_in(block, tier)
             for waiter in self._waiting.pop(block.hash, ()):
@@ -196,32 +228,31 @@ class View:
             each = None if ancestor.owner == block.owner else ancestor.parent
         return None
 
-    def _translate(self, block: _Block) -> tuple[RouterBlock, ...]:
-        """Return what the router needs for `block`.
+    def _translate(self, block: _Block) -> None:
+        owner, above = block.owner, block.parent
+        if above is None or self._blocks[above].owner == owner:
+            parent = None if above is None else self._blocks[above].shown_as
+        else:
+            block.start = self._starts[owner, above] = self._starts.get((owner, above)) or self._copy(above, owner)
+            parent = block.start.blocks[-1]
+        block.shown_as = _after(parent, block, owner)
 
-        A router counts an adapter or a salt from the start of a prompt. So the block in which one starts brings a
-        copy of all before it, under the same owner.
-        """
-        path, parent = [block], None
-        while parent is None and (above := path[-1].parent) is not None:
-            ancestor = self._blocks[above]
-            if ancestor.owner == block.owner:
-                parent = ancestor.shown_as[-1].hash
+    def _copy(self, last: int | None, owner: Owner) -> _Start:
+        path, parent = [], None
+        while last is not None and parent is None:
+            block = self._blocks[last]
+            if block.owner == owner:
+                parent = block.shown_as
             else:
-                path.append(ancestor)
-        translated = []
-        for each in reversed(path):
-            seed = hash_block(b"".join(map(encode_scalar, block.owner)), 0) if parent is None else parent
-            own = hash_block(each.tokens + b"".join(map(encode_scalar, each.media)), seed) | _HIGH_BIT
-            translated.append(RouterBlock(own, parent, each.tokens, each.media))
-            parent = own
-        return tuple(translated)
+                path.append(block)
+            last = block.parent
+        return _Start([parent := _after(parent, block, owner) for block in reversed(path)])
 
     def _hide(self, block: _Block) -> None:
         self._stop_waiting(block)
         for tier in block.tiers:
             self._count_out(block, tier)
-        block.shown_as = ()
+        block.shown_as = block.start = None
 
     def _stop_waiting(self, block: _Block) -> None:
         if block.waits_for is not None:
@@ -230,7 +261,7 @@ class View:
 
     def _count_in(self, block: _Block, tier: Tier) -> None:
         counts, changes = self._counts[medium := self._media[tier]], self._changes
-        for each in block.shown_as:
+        for each in _use(block, medium, 1):
             counts[each.hash] = count = counts.get(each.hash, 0) + 1
             if count == 1:
                 last = changes[-1] if changes else None
@@ -241,13 +272,30 @@ class View:
 
     def _count_out(self, block: _Block, tier: Tier) -> None:
         counts, changes = self._counts[medium := self._media[tier]], self._changes
-        for each in reversed(block.shown_as):
+        for each in reversed(_use(block, medium, -1)):
             if count := counts.pop(each.hash) - 1:
                 counts[each.hash] = count
             elif changes and isinstance(last := changes[-1], Removed) and last.medium == medium:
                 last.hashes.append(each.hash)
             else:
                 changes.append(Removed(medium, [each.hash]))
+
+
+def _after(parent: RouterBlock | None, block: _Block, owner: Owner) -> RouterBlock:
+    seed = parent.hash if parent else hash_block(b"".join(map(encode_scalar, owner)), 0)
+    own = hash_block(block.tokens + b"".join(map(encode_scalar, block.media)), seed) | _HIGH_BIT
+    return RouterBlock(own, parent.hash if parent else None, block.tokens, block.media)
+
+
+def _use(block: _Block, medium: str, change: int) -> list[RouterBlock]:
+    """List what comes or goes with `block`. That includes its start, if it is the first to come or the last to go."""
+    if block.shown_as is None:
+        return []
+    if start := block.start:
+        start.num_users[medium] += change
+        if start.num_users[medium] == (change > 0):
+            return [*start.blocks, block.shown_as]
+    return [block.shown_as]
 
 
 def _version_of(event: BlocksStored) -> Version | None:

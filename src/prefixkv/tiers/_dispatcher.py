@@ -27,25 +27,32 @@ from prefixkv.tiers._lanes import Event, Lane
 from prefixkv.tiers._reader import Fetch, Reader, Reply
 from prefixkv.tiers._stats import Tally
 from prefixkv.tiers._store import Store
-from prefixkv.tiers._writer import Limits, Writer
+from prefixkv.tiers._writer import Writer
 
 Results = SimpleQueue[tuple[int, list[bool]]]
 
 
 class Dispatcher:
     def __init__(
-        self, device: Device, store: Store, prefix: bytes, limits: Limits, tally: Tally, results: Results
+        self,
+        device: Device,
+        store: Store,
+        prefix: bytes,
+        queue_bytes: int,
+        timeout: float,
+        tally: Tally,
+        results: Results,
     ) -> None:
         self._device = device
         self._prefix = prefix
-        self._timeout = limits.timeout
+        self._timeout = timeout
         self._tally = tally
         self._results = results
         self._lane, self._spill_lane = Lane(device.location), Lane(device.location)
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._fetches: deque[Fetch] = deque()  # In the order of their deadlines.
-        self.reader = Reader(store, device.block_bytes, limits.timeout, tally, self._deliver)
-        self.writer = Writer(store, prefix, device.block_bytes, limits, tally)
+        self.reader = Reader(store, device.block_bytes, timeout, tally, self._deliver)
+        self.writer = Writer(store, prefix, device.block_bytes, queue_bytes, timeout, tally)
         self.thread = threading.Thread(target=self._run, name="prefixkv-tiers", daemon=True)
         self.thread.start()
 

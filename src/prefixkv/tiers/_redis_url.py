@@ -52,6 +52,7 @@ def _read_options(url: str, timeout: float) -> dict[str, Any]:
         raise ValueError
     options: dict[str, Any] = {"socket_read_size": 2**20} | redis.connection.parse_url(url)  # type: ignore[no-untyped-call]
     options.update(protocol=2, decode_responses=False, socket_timeout=timeout, socket_connect_timeout=timeout)
+    options.pop("max_connections", None)  # A deletion takes two.
     options["retry"] = Retry(NoBackoff(), 0)  # A retry would outlast the time-out, and hide a restart from a scan.
     if parts.scheme == "rediss":  # redis-py 5 checks no host name unless it is told to.
         verifies = options.get("ssl_cert_reqs") != "none"

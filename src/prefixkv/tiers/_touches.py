@@ -13,7 +13,8 @@ from prefixkv.tiers._format import Entry, Tags, stored_key
 from prefixkv.tiers._store import BATCH_KEYS
 
 _DELAY_SECONDS = 2.0
-_DELAY_SHARE = 1 / 16  # Of the store, the most that is written meanwhile. More could evict what is about to be marked.
+# Writes can evict what is about to be marked, so only few may overtake the marks: this share of their number.
+_MAX_WRITES = 1 / 8
 _MAX_TOUCHES = 2**16
 
 _Touch = tuple[bytes, tuple[Tags, int]]
@@ -22,9 +23,8 @@ _Touch = tuple[bytes, tuple[Tags, int]]
 class Touches:
     """Its keys are the manager's. The writer's lock guards it."""
 
-    def __init__(self, prefix: bytes, store_blocks: int) -> None:
+    def __init__(self, prefix: bytes) -> None:
         self._prefix = prefix
-        self._max_writes = store_blocks * _DELAY_SHARE
         self._waiting: dict[bytes, tuple[Tags, int]] = {}
         self._waiting_until, self._num_writes = inf, 0
         self._due: list[_Touch] = []
@@ -55,8 +55,8 @@ class Touches:
 
     def take_due(self, num_queued_writes: int) -> list[_Touch]:
         """Take one batch."""
-        is_late = self._waiting_until <= time.monotonic() or self._num_writes + num_queued_writes > self._max_writes
-        if is_late and not self._due:
+        is_overtaken = self._num_writes + num_queued_writes > _MAX_WRITES * len(self._waiting)
+        if not self._due and (is_overtaken or self._waiting_until <= time.monotonic()):
             waiting = self._waiting
             self.clear()
             self._due = list(waiting.items())

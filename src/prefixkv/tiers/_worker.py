@@ -19,7 +19,6 @@ from prefixkv.tiers._host import HostTier
 from prefixkv.tiers._lanes import Event
 from prefixkv.tiers._stats import Tally, TierStats, logger
 from prefixkv.tiers._store import open_store
-from prefixkv.tiers._writer import Limits
 
 STORE_BYTES, QUEUE_BYTES, TIMEOUT = 16 * 2**30, 2**30, 5.0
 NEEDS_MODEL = "a store outlives the process: give the manager a model= that names the weights"
@@ -79,8 +78,7 @@ class TierWorker:
         self._is_closed = self._is_paused = False
         self._dispatcher: Dispatcher | None = None
         if self._store is not None:
-            limits = Limits(store_bytes, queue_bytes, timeout)
-            self._dispatcher = Dispatcher(device, self._store, prefix, limits, self._tally, self._results)
+            self._dispatcher = Dispatcher(device, self._store, prefix, queue_bytes, timeout, self._tally, self._results)
             weakref.finalize(self, self._dispatcher.stop).atexit = False  # Or its threads would keep the pool alive.
 
     def submit(self, transfer: Transfer) -> None:

@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Collection, Set
 from itertools import count, islice, takewhile
 from math import inf
-from typing import NamedTuple
 
 from prefixkv.tiers._format import Entry, Row, Tags
 from prefixkv.tiers._reader import FIRST_RETRY, LAST_RETRY
@@ -19,12 +18,6 @@ from prefixkv.tiers._touches import Touches
 _MAX_LOST = 2**17
 
 
-class Limits(NamedTuple):
-    store_bytes: int
-    queue_bytes: int
-    timeout: float
-
-
 class Writer:
     """Drops go before writes, and take what they cover out of the queue, so nothing stale is written after one.
 
@@ -32,15 +25,17 @@ class Writer:
     lost too, since no hit could reach them.
     """
 
-    def __init__(self, store: Store, prefix: bytes, block_bytes: int, limits: Limits, tally: Tally) -> None:
+    def __init__(
+        self, store: Store, prefix: bytes, block_bytes: int, queue_bytes: int, timeout: float, tally: Tally
+    ) -> None:
         self._store = store
         self._block_bytes = block_bytes
-        self._capacity = limits.queue_bytes // block_bytes
-        self._timeout = limits.timeout
+        self._capacity = queue_bytes // block_bytes
+        self._timeout = timeout
         self._tally = tally
         self._changed = threading.Condition()
         self._queue: OrderedDict[bytes, Entry] = OrderedDict()  # An entry stays until it is stored.
-        self._touches = Touches(prefix, limits.store_bytes // block_bytes)
+        self._touches = Touches(prefix)
         self._lost: OrderedDict[bytes, None] = OrderedDict()
         self._has_lost = False  # Since the last flush.
         self._drops: dict[bytes, int] = {}  # Numbered, since a tag may be dropped again while it is being deleted.
