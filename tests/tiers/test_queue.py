@@ -11,7 +11,7 @@ LONG = ids(1, 41)
 
 def stored(rig, directory, prompt):
     """The blocks that another process hits, which must be all that there are."""
-    count = rig(16, store=directory).hit(prompt) // SIZE
+    count = rig(64, store=directory).hit(prompt) // SIZE
     assert len(files(directory)) == count, "the chain has a hole"
     return count
 
@@ -82,3 +82,23 @@ def test_touches_go_before_writes_that_could_evict_their_entries(rig, tmp_path, 
         host.serve(hot), host.serve([1000 + number] * 5)
         until(lambda: not host.tiers.stats().queued_bytes)
     assert rig(store=tmp_path).hit(hot) == 12
+
+
+def test_a_spill_puts_no_hole_in_a_chain_that_was_cut(rig, tmp_path):
+    host = rig(16, store=tmp_path, queue_bytes=2 * BLOCK)
+    for _ in range(2):
+        host.serve(LONG)
+        assert not host.tiers.flush()
+    host.serve([7] * 32, max_cached=0, store=False), host.tiers.flush()
+    assert stored(rig, tmp_path, LONG) == 4
+
+
+@pytest.mark.parametrize("chunk", [4, 8, 40])
+def test_a_chain_longer_than_the_directory_keeps_its_start(rig, tmp_path, chunk):
+    host, prompt = rig(64, store=tmp_path, store_bytes=23 * (BLOCK + 56)), ids(1, 161)
+    with host.manager.open(prompt, max_cached=0) as seq:
+        while seq.num_pending:
+            with host.manager.plan([seq], max_tokens=chunk) as step:
+                host.forward(prompt, step)
+            host.tiers.flush()
+    assert stored(rig, tmp_path, prompt) == 23

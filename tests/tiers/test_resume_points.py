@@ -67,14 +67,15 @@ def test_a_point_gives_way_before_the_blocks_that_an_earlier_one_needs(rig, kind
     assert hits == sorted(hits) and hits[0] == 0 and 20 in hits and hits[-1] >= 64
 
 
+@pytest.mark.parametrize("length", [24, 300])
 @pytest.mark.parametrize("kind", HYBRIDS, ids=str)
-def test_a_branch_stays_one_through_a_full_tier(rig, kind):
+def test_a_branch_stays_one_through_a_full_tier(rig, kind, length):
     host, hits = hybrid(rig, kind, 200, host_blocks=260), []
     for question in range(1001, 1007):
         for document in (1, 2):
-            hits.append(host.serve([document] * 300 + [question] * 40))
+            hits.append(host.serve([document] * length + [question] * 40))
             host.evict_all()
-    assert hits == [0] * 4 + [300] * 8
+    assert hits == [0] * 4 + [length] * 8
 
 
 @pytest.mark.parametrize("kind", HYBRIDS, ids=str)
@@ -85,3 +86,16 @@ def test_the_margin_is_learnt_from_turns_that_only_a_tier_has(rig, kind):
         hits.append(host.serve([chat] * 200 + [101] * 80))
         host.evict_all()
     assert hits[0] == 0 and hits[-1] == 200
+
+
+def test_blocks_that_the_pool_loses_during_the_lookup_are_looked_up_too(rig):
+    host, prompt, number = rig(pool=make_pool(40, layer_windows=[None, 8]), host_blocks=1000), [1] * 41, 100
+    host.serve(prompt)
+    while host.manager.probe(prompt).num_cached:
+        host.serve([number := number + 1] * 9)
+    with host.manager.open(prompt) as seq:
+        host.manager.plan([seq]).commit(), host.tiers.pump()
+        host.evict_all()
+        while seq.num_pending:
+            host.manager.plan([seq]).commit(), host.tiers.pump()
+    assert seq.num_cached == 40

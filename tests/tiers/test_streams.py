@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from prefixkv.pool import call_before_steps
 from prefixkv.tiers._device import Device
 from prefixkv.tiers._lanes import Lane
 from tests.tiers.rig import Rig, ids, make_pool
@@ -54,11 +55,11 @@ class GPU:
 
     @contextmanager
     def stream(self, stream):
-        self.local.stream = stream
+        outer, self.local.stream = self.current_stream(), stream
         try:
             yield
         finally:
-            del self.local.stream
+            self.local.stream = outer
 
 
 @pytest.fixture
@@ -105,6 +106,20 @@ def run_traffic(gpu, host):
 def test_no_copy_overtakes_what_it_depends_on(gpu, tmp_path, has_store):
     stats = run_traffic(gpu, Rig(24, host_blocks=20, store=tmp_path if has_store else None))
     assert stats.host_loaded_blocks > 100 and bool(stats.store_loaded_blocks) == has_store
+
+
+def test_a_step_on_another_stream_than_its_plan_waits_for_spills_too(gpu):
+    host = Rig(8, host_blocks=6)
+    host.serve(ids(1, 25)), host.serve(ids(41, 65))
+    call_before_steps(host.pool, host.tiers._worker._host._spill_lane.hold_up_caller)  # As for a pool on a GPU.
+    gpu.model.synchronize()
+    with gpu.stream(Stream(gpu)):
+        seq = host.manager.open(ids(81, 112), max_cached=0, store=False)
+        step = host.manager.plan([seq])
+    host.pool.prepare(step.layout), host.forward(ids(81, 112), step)
+    gpu.model.synchronize(), step.commit(), seq.close()
+    assert host.serve(ids(41, 65)) == 24
+    gpu.model.synchronize(), host.tiers.close()
 
 
 def test_the_simulation_catches_a_missing_wait(gpu, monkeypatch):

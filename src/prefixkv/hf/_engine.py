@@ -95,7 +95,7 @@ class Engine:
         given = {"store_bytes": store_bytes, "queue_bytes": queue_bytes, "timeout": timeout}
         limits: dict[str, Any] = {name: limit for name, limit in given.items() if limit is not None}
         if limits and not has_tiers:
-            raise InvalidValueError(f"{' and '.join(limits)} would limit a store, and there is none: give store= too")
+            raise InvalidValueError(f"{' and '.join(limits)} would limit tiers, and there are none: give store= too")
         if max_running is not None:
             max_running = check_int("max_running", max_running, 1)
         check_type("expand_latent", expand_latent, bool)

@@ -5,7 +5,8 @@ from prefixkv.pool._buffers import FixedBuffers
 from prefixkv.pool._groups import layer_groups
 from prefixkv.pool._plan import Padding
 from prefixkv.pool._pool import KVPool
-from prefixkv.pool._pool import view_blocks as view_blocks  # For the tiers; not public.
+from prefixkv.pool._pool import call_before_steps as call_before_steps  # These two are for the tiers, and not public.
+from prefixkv.pool._pool import view_blocks as view_blocks
 from prefixkv.pool._specs import KV, Latent, SharedKV, State
 
 __all__ = ["KV", "Batch", "FixedBuffers", "KVPool", "Latent", "Padding", "SharedKV", "State", "layer_groups"]

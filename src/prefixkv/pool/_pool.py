@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -134,6 +134,7 @@ class KVPool:
         num_states = max_running + 1 if max_running else 0  # see `states`
         self._memory = Memory(plan, _num_blocks(num_blocks, memory_bytes, plan, num_states), num_states, device)
         self._layers = Layers(plan, self._memory.caches, backend)
+        self._await_spills: Callable[[], None] | None = None
 
     def __repr__(self) -> str:
         return (
@@ -276,6 +277,8 @@ class KVPool:
         if buffers is not None and not isinstance(buffers, FixedBuffers):
             raise InvalidTypeError(f"buffers must come from pool.fixed_buffers(), not be {type(buffers).__name__}")
         self._check_layout(layout)
+        if self._await_spills is not None:
+            self._await_spills()
         shared = [shared_prefixes and kind == Full() for kind in self.groups]
         batch = Batch(self._layers, upload(layout, shared, self.block_size, self.device, buffers))
         if self._plan.states:
@@ -348,6 +351,11 @@ class KVPool:
 def view_blocks(pool: KVPool) -> Tensor:
     """The pool's own memory as uint8 `[num_blocks, slots, slot bytes]`, for the tiers to copy from and to."""
     return pool._memory.blocks.transpose(0, 1)
+
+
+def call_before_steps(pool: KVPool, await_spills: Callable[[], None]) -> None:
+    """Have `prepare` call this, so that a step follows the tiers' spills on whichever stream it runs."""
+    pool._await_spills = await_spills
 
 
 def _spell(groups: tuple[GroupKind, ...]) -> str:

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from prefixkv.errors import InvalidValueError
-from prefixkv.pool import KVPool, view_blocks
+from prefixkv.pool import KVPool, call_before_steps, view_blocks
 from prefixkv.tiers._format import Row
+from prefixkv.tiers._lanes import Lane
 
 Pairs = Iterable[tuple[int, Row]]
 
@@ -52,6 +53,9 @@ class Device:
         # numpy copies on the calling thread alone, and leaves torch's threads to the model.
         self._array = self._blocks.numpy() if pool.device.type == "cpu" else None
         self._is_cuda = pool.device.type == "cuda"
+        self.spill_lane = Lane(pool.device)
+        if self._is_cuda:
+            call_before_steps(pool, self.spill_lane.hold_up_caller)
 
     def allocate(self, count: int) -> Row:
         """`[count, block_bytes]` of host memory, pinned if the pool is on a GPU."""
@@ -63,11 +67,9 @@ class Device:
                 return _pinned(count * self.block_bytes, self._blocks.device).reshape(shape)
         except (MemoryError, ValueError, RuntimeError) as error:
             size = count * self.block_bytes / 2**30
-            raise InvalidValueError(f"{size:.1f} GiB of host memory cannot be had: lower host_blocks") from error
-
-    def allocate_briefly(self) -> Row:
-        """One row. On a GPU it is from torch's cache of pinned memory, or a copy into it would block its caller."""
-        return torch.empty(self.block_bytes, dtype=torch.uint8, device="cpu", pin_memory=self._is_cuda).numpy()
+            raise InvalidValueError(
+                f"{size:.1f} GiB of host memory cannot be had: lower host_blocks or queue_bytes"
+            ) from error
 
     def read(self, pairs: Pairs) -> None:
         for block, row in pairs:

@@ -163,7 +163,8 @@ class DirectoryStore:
         while total > self._budget or (total > target and ranked[-1].path not in paths and len(ranked) > 1):
             file = ranked.pop()
             total -= file.size
-            kept -= file.path in paths
+            if file.path in paths:  # Then more room would only go to its children.
+                kept, target = kept - 1, self._budget
             _remove(file.path)
         return batch[:kept], total - _total(batch[:kept])
 

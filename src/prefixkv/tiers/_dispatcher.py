@@ -27,9 +27,12 @@ from prefixkv.tiers._lanes import Event, Lane
 from prefixkv.tiers._reader import Fetch, Reader, Reply
 from prefixkv.tiers._stats import Tally
 from prefixkv.tiers._store import Store
+from prefixkv.tiers._touches import Stamps
 from prefixkv.tiers._writer import Writer
 
 Results = SimpleQueue[tuple[int, list[bool]]]
+
+_STAGING_BYTES = 2**28
 
 
 class Dispatcher:
@@ -48,7 +51,10 @@ class Dispatcher:
         self._timeout = timeout
         self._tally = tally
         self._results = results
-        self._lane, self._spill_lane = Lane(device.location), Lane(device.location)
+        self._lane = Lane(device.location)
+        # A spill's blocks pass through these rows. Pinning memory for each spill would block its caller.
+        self._staging = deque(device.allocate(-(-min(queue_bytes // 2, _STAGING_BYTES) // device.block_bytes)))
+        self._stamps = Stamps()
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._fetches: deque[Fetch] = deque()  # In the order of their deadlines.
         self.reader = Reader(store, device.block_bytes, timeout, tally, self._deliver)
@@ -59,22 +65,23 @@ class Dispatcher:
     # For the worker's thread. It may use a transfer's blocks once `ready` has passed.
 
     def save(self, transfer: Transfer, in_host: list[bool], ready: Event | None) -> None:
-        self._inbox.put(partial(self._save, transfer, in_host, self.writer.stamp(len(transfer.keys)), ready))
+        self._inbox.put(partial(self._save, transfer, in_host, self._stamps.of(transfer), ready))
 
     def fetch(self, transfer: Transfer, in_host: list[bool], ready: Event | None) -> None:
         self._inbox.put(partial(self._fetch, Fetch(transfer, time.monotonic() + self._timeout, in_host), ready))
 
     def touch(self, transfer: Transfer) -> None:
-        self.writer.touch(transfer.keys, transfer.tags, self.writer.stamp(len(transfer.keys)))
+        self.writer.touch(transfer.keys, transfer.tags, self._stamps.of(transfer))
 
     def spill(self, transfer: Transfer) -> None:
         """The store got these when they were published, but a prefix in use may have outlived its copy there."""
-        self.writer.touch(transfer.keys, transfer.tags, stamps := self.writer.stamp(len(transfer.keys)))
-        if places := [at for at, reused in enumerate(transfer.reused) if reused][: self.writer.spare_room]:
-            rows = {at: self._device.allocate_briefly() for at in places}
-            with self._spill_lane.before_caller_goes_on():
-                self._device.read((transfer.blocks.item(at), row) for at, row in rows.items())
-            self._inbox.put(partial(self._restore, transfer, stamps, rows, self._spill_lane.record()))
+        self.writer.touch(transfer.keys, transfer.tags, stamps := self._stamps.of(transfer))
+        room, lane = min(self.writer.spare_room, len(self._staging)), self._device.spill_lane
+        if places := [at for at, reused in enumerate(transfer.reused) if reused][:room]:
+            with lane.before_caller_goes_on():
+                self._device.read(zip(transfer.blocks[places].tolist(), self._staging.copy()))
+            rows = {at: self._staging.popleft() for at in places}
+            self._inbox.put(partial(self._restore, transfer, stamps, rows, lane.record()))
 
     def drop(self, tags: set[bytes]) -> None:
         self._inbox.put(partial(self.writer.drop, tags))
@@ -97,6 +104,7 @@ class Dispatcher:
     def _run(self) -> None:
         while self._turn():
             pass
+        self._staging.clear()
         self.reader.stop()
         self.writer.stop()
 
@@ -139,9 +147,12 @@ class Dispatcher:
             self._results.put((transfer.id, [is_taken and at not in refused for at, is_taken in enumerate(in_host)]))
 
     def _restore(self, transfer: Transfer, stamps: range, rows: dict[int, Row], ready: Event | None) -> None:
-        _wait_for(ready)
-        entries = self._entries(transfer, stamps)
-        self.writer.put_if_room([entries[at]._replace(data=row) for at, row in rows.items()])
+        try:
+            _wait_for(ready)
+            entries = self._entries(transfer, stamps)
+            self.writer.put_if_room([entries[at]._replace(data=row.copy()) for at, row in rows.items()])
+        finally:
+            self._staging += rows.values()
 
     def _fetch(self, fetch: Fetch, ready: Event | None) -> None:
         is_waiting = False

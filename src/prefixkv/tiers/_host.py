@@ -30,7 +30,7 @@ class HostTier:
         self.index = HostIndex(capacity)
         self._device, self._tally = device, tally
         self._rows = device.allocate(capacity)
-        self._spill_lane, self._background = Lane(device.location), Lane(device.location)
+        self._spill_lane, self._background = device.spill_lane, Lane(device.location)
         self._under_way: deque[tuple[Event, set[int]]] = deque()  # In the background, with the rows that each uses.
 
     def save(self, save: Transfer) -> tuple[list[bool], Event | None]:

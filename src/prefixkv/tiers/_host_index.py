@@ -4,8 +4,8 @@ The tier adds to the pool only with blocks that the pool lacks. So entries that 
 give way to every spill, and the rest go in the order in which the pool evicted them. Together the two act as one
 larger pool.
 
-    gives way first                                                                       gives way last
-    free rows  |  duplicates, newest first  |  spilled: oldest first, and of a chain its end first
+    gives way first                                     gives way last
+    free rows  |  duplicates, oldest first  |  spilled, oldest first
 """
 
 from __future__ import annotations
@@ -58,10 +58,8 @@ class HostIndex:
         keys = keys[: self.capacity]
         new = [at for at, key in enumerate(keys) if self.row_of(key) is None]
         num_lacking = max(0, len(new) - len(self._free))
-        if is_spill:  # The newest duplicates are the last that the pool will spill.
-            self._remove(list(islice(chain(reversed(self._duplicates), self._spilled), num_lacking)))
-        elif not self.hears_of_spills:  # Then a save is the only way in.
-            self._remove(list(islice(self._duplicates, num_lacking)))
+        if is_spill or not self.hears_of_spills:  # Without spills, a save is the only way in.
+            self._remove(list(islice(chain(self._duplicates, self._spilled), num_lacking)))
         return dict(zip(new, reversed(self._free)))
 
     def add(self, keys: list[bytes], tags: list[Tags], rows: dict[int, int], is_spill: bool, depth: int = 0) -> None:

@@ -16,6 +16,8 @@ class Event(Protocol):
 
 
 class Lane:
+    _awaited: Event | None = None
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._cuda: Any = torch.cuda
@@ -47,8 +49,13 @@ class Lane:
         """The kernels that this thread launches next also wait for them. The thread itself does not."""
         with self.after_caller(*after):
             yield
-        if self._stream is not None:
-            self._cuda.current_stream(self._device).wait_event(self.record())
+        self._awaited = self.record()
+        self.hold_up_caller()
+
+    def hold_up_caller(self) -> None:
+        """Do the same for the stream that is current now, which may be another."""
+        if self._awaited is not None and not self._awaited.query():
+            self._cuda.current_stream(self._device).wait_event(self._awaited)
 
     def record(self) -> Event | None:
         """Return an event that passes when all copies so far have ended."""

@@ -1,14 +1,12 @@
-"""Marks of use that wait to be sent to the store.
-
-Sending them takes Python time for each block, which a hit's forward pass would lose to the writer's thread. So they
-are collected for a while, and a prefix that is hit often is sent once.
-"""
+"""When each entry was last used, and the marks of that which wait to be sent to the store."""
 
 from __future__ import annotations
 
 import time
+from collections import OrderedDict
 from math import inf
 
+from prefixkv.core.outside.ledger import Transfer
 from prefixkv.tiers._format import Entry, Tags, stored_key
 from prefixkv.tiers._store import BATCH_KEYS
 
@@ -16,12 +14,37 @@ _DELAY_SECONDS = 2.0
 # Writes can evict what is about to be marked, so only few may overtake the marks: this share of their number.
 _MAX_WRITES = 1 / 8
 _MAX_TOUCHES = 2**16
+_MAX_ENDS, _MAX_BACKDATING = 4096, 60 * 10**9
 
 _Touch = tuple[bytes, tuple[Tags, int]]
 
 
+class Stamps:
+    """Times of use, in nanoseconds. A child's is before its parent's, so that a full store loses a chain's end."""
+
+    def __init__(self) -> None:
+        self._latest = 0
+        self._of_ends: OrderedDict[bytes | None, int] = OrderedDict()  # For the last key of each recent transfer.
+
+    def of(self, transfer: Transfer) -> range:
+        first = self._latest = max(time.time_ns(), self._latest + len(transfer.keys))
+        if (parent := self._of_ends.get(transfer.parent, 0)) > first - _MAX_BACKDATING:
+            first = parent - 1
+        stamps = range(first, first - len(transfer.keys), -1)
+        if transfer.keys:
+            self._of_ends[transfer.keys[-1]] = stamps[-1]
+            self._of_ends.move_to_end(transfer.keys[-1])
+        if len(self._of_ends) > _MAX_ENDS:
+            self._of_ends.popitem(last=False)
+        return stamps
+
+
 class Touches:
-    """Its keys are the manager's. The writer's lock guards it."""
+    """Sending a touch takes Python time for each block, which a hit's forward pass would lose to the writer's thread.
+
+    So they are collected for a while, and a prefix that is hit often is sent once. The keys are the manager's, and the
+    writer's lock guards it all.
+    """
 
     def __init__(self, prefix: bytes) -> None:
         self._prefix = prefix

@@ -40,7 +40,6 @@ class Writer:
         self._has_lost = False  # Since the last flush.
         self._drops: dict[bytes, int] = {}  # Numbered, since a tag may be dropped again while it is being deleted.
         self._numbers = count()
-        self._stamp = 0
         self._progress = self._failures = 0
         self._retry_at, self._pause = 0.0, FIRST_RETRY
         self._is_stopped = self.is_busy = False
@@ -60,11 +59,6 @@ class Writer:
         """For entries that the store probably has. They leave half of the queue to those that it has not."""
         return max(0, (self._capacity + 1) // 2 - len(self._queue))
 
-    def stamp(self, num_entries: int) -> range:
-        """Return times of use, of which the first is the latest. For one thread."""
-        self._stamp = max(time.time_ns(), self._stamp + num_entries)
-        return range(self._stamp, self._stamp - num_entries, -1)
-
     def is_lost(self, key: bytes | None) -> bool:
         return key in self._lost
 
@@ -81,13 +75,15 @@ class Writer:
         with self._changed:
             taken = [] if self.is_lost(parent) else list(takewhile(lambda entry: entry.data is not None, chain))
             self._enqueue(taken)
-            if not is_repeat:
+            self._has_lost |= len(taken) < len(chain)
+            if not is_repeat:  # Or they have been counted.
                 self._lose([entry.key for entry in chain[len(taken) :]])
         return len(taken)
 
     def put_if_room(self, entries: list[Entry]) -> None:
+        """Those that are lost stay so, since their parents may be."""
         with self._changed:
-            self._enqueue(entries[: self.spare_room])
+            self._enqueue([entry for entry in entries if entry.key not in self._lost][: self.spare_room])
 
     def touch(self, keys: list[bytes], tags: list[Tags], stamps: range) -> None:
         with self._changed:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Reason
-from prefixkv.core.cache.table import HOLE
+from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.outside import lookups
 from prefixkv.core.outside.ledger import Ledger
 from prefixkv.core.outside.saving import Saver
@@ -42,6 +42,7 @@ class _Fetch:
     stage: Literal["looking", "found", "loading", "done"]
     num_tries: int
     expected_hit_length: int  # What the pool had at the lookup, and then after the load.
+    published: BlockTable  # What the pool had at the lookup, and so was not asked for.
     found: lookups.Found | None = None
 
 
@@ -113,8 +114,7 @@ class TierFetcher:
     def fetch(self, state: SequenceState, match: PrefixMatch, available: int, allocate: Callable[[int], Ints]) -> bool:
         fetch, awaited = self._fetches.get(state), self._ledger.num_awaited
         num_tries = 1 if fetch is None else fetch.num_tries + 1
-        has_lost_hit = fetch and fetch.stage in ("found", "done") and match.num_tokens < fetch.expected_hit_length
-        if has_lost_hit and num_tries <= _MAX_TRIES:
+        if fetch and num_tries <= _MAX_TRIES and self._has_lost_hit(state, fetch, match):
             fetch = None  # Nothing holds a waiting sequence's hit, and the pool has evicted some of it meanwhile.
             self._arrivals.pop(state, None)
         if fetch is not None and fetch.stage != "found":
@@ -124,7 +124,7 @@ class TierFetcher:
         elif awaited["lookup"] + awaited["load"] >= _MAX_FETCHES:
             waits = True
         elif fetch is None:
-            waits = self._look_up(state, _Fetch("looking", num_tries, match.num_tokens))
+            waits = self._look_up(state, num_tries, match.num_tokens)
         else:
             waits = self._load(state, fetch, match, available, allocate)
             fetch.stage = "loading" if waits else "done"
@@ -135,9 +135,22 @@ class TierFetcher:
             checkpoint = match.point.checkpoint if match.point else None
             self._saver.note_hit(match.table.ids + checkpoint if checkpoint else match.table.ids)
 
-    def _look_up(self, state: SequenceState, fetch: _Fetch) -> bool:
+    def _has_lost_hit(self, state: SequenceState, fetch: _Fetch, match: PrefixMatch) -> bool:
+        if fetch.stage in ("found", "done") and match.num_tokens < fetch.expected_hit_length:
+            return True
+        tree, limit = self._parts.tree, state.max_hit_length
+        if fetch.stage != "found" or fetch.found is None or not tree.groups.needs_points:
+            return False
+        # The pool's part can also lie past its own hit.
+        then, now = fetch.published.columns(0, limit // self._block_size), lookups.published_table(tree, state, limit)
+        return lookups.longest_hit(state, now, fetch.found, limit) < lookups.longest_hit(
+            state, then, fetch.found, limit
+        )
+
+    def _look_up(self, state: SequenceState, num_tries: int, hit_length: int) -> bool:
         tree = self._parts.tree
-        cells = lookups.cells_to_look_up(tree, state, fetch.expected_hit_length, state.max_hit_length)
+        fetch = _Fetch("looking", num_tries, hit_length, lookups.published_table(tree, state, state.max_hit_length))
+        cells = lookups.cells_to_look_up(fetch.published, hit_length, state.max_hit_length)
 
         def note_found(is_found: NDArray[np.bool_]) -> None:
             fetch.stage, fetch.found = "found", lookups.found_among(tree, cells, is_found)
@@ -155,7 +168,7 @@ class TierFetcher:
         assert found is not None
         table = lookups.published_table(tree, state, state.max_hit_length)
         obtainable = lookups.obtainable_table(table, found)
-        length = lookups.longest_hit(state, obtainable, found.checkpoints, state.max_hit_length)
+        length = lookups.longest_hit(state, table, found, state.max_hit_length)
         if tree.groups.needs_points and tree.groups.full:
             state.request.num_in_tiers = (num_columns := lookups.count_unbroken_columns(obtainable)) * size
             self._spiller.spilled_points.note_next_turn(state, num_columns)

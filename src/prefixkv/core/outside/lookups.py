@@ -33,12 +33,12 @@ def published_table(tree: RadixTree, content: Content, max_tokens: int) -> Block
     return table
 
 
-def cells_to_look_up(tree: RadixTree, content: Content, hit_length: int, max_tokens: int) -> Cells:
+def cells_to_look_up(published: BlockTable, hit_length: int, max_tokens: int) -> Cells:
     """List what the pool lacks past its hit. Of each checkpoint that is the block which a tier evicts first."""
-    groups, first = tree.groups, hit_length // tree.groups.block_size
+    groups, first = published.groups, hit_length // published.groups.block_size
     is_missing = np.ones((max(0, max_tokens // groups.block_size - first), groups.count + bool(groups.recurrent)))
     if groups.count:
-        is_missing[:, : groups.count] = published_table(tree, content, max_tokens).matrix()[first:] == HOLE
+        is_missing[:, : groups.count] = published.matrix()[first:] == HOLE
     columns, places = is_missing.nonzero()
     places[places == groups.count] += groups.checkpoint_blocks - 1
     return columns + first, places
@@ -57,12 +57,12 @@ def obtainable_table(published: BlockTable, found: Found) -> BlockTable:
     return table
 
 
-def longest_hit(content: Content, obtainable: BlockTable, checkpoints: list[int], max_tokens: int) -> int:
-    groups = obtainable.groups
+def longest_hit(content: Content, published: BlockTable, found: Found, max_tokens: int) -> int:
+    groups, obtainable = published.groups, obtainable_table(published, found)
     length = longest_resumable(content, obtainable) if groups.count else NEVER
     if not groups.recurrent:
         return length
-    positions = (column * groups.block_size for column in reversed(checkpoints))
+    positions = (column * groups.block_size for column in reversed(found.checkpoints))
     return next((each for each in positions if each <= min(length, max_tokens) and obtainable.has_blocks_for(each)), 0)
 
 
@@ -79,10 +79,10 @@ def count_unbroken_columns(table: BlockTable) -> int:
 
 def hit_with(held: Container[bytes], chain: Chain, tree: RadixTree, hit_length: int, max_tokens: int) -> int:
     """Find the hit of the chain's content once a tier that holds these keys has added to the pool's."""
-    cells = cells_to_look_up(tree, chain.content, hit_length, max_tokens)
+    published = published_table(tree, chain.content, max_tokens)
+    cells = cells_to_look_up(published, hit_length, max_tokens)
     if not len(cells[0]):
         return hit_length
     found = found_among(tree, cells, np.array([key in held for key in chain.keys(cells)]))
     whole = [c for c in found.checkpoints if all(key in held for key in chain.keys(checkpoint_cells(tree.groups, c)))]
-    obtainable = obtainable_table(published_table(tree, chain.content, max_tokens), found)
-    return max(hit_length, longest_hit(chain.content, obtainable, whole, max_tokens))
+    return max(hit_length, longest_hit(chain.content, published, Found(found.blocks, whole), max_tokens))

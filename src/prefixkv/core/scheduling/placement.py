@@ -23,7 +23,7 @@ from prefixkv.core.values.arrays import Ints
 
 _REPLY_TOKENS = 192  # Between a reply's checkpoints. It is under 256, since drafts can jump over a boundary.
 _GUESS_GAP = 128  # The fewest tokens between two guesses.
-_MIN_TIER_GAP = 256  # A request that a tier matches for fewer tokens past a checkpoint is taken for a next turn.
+_MIN_TIER_GAP = 256  # A request that a tier matches for fewer tokens past a long hit is taken for a next turn.
 _TURN_ENDS = (Reason.PROMPT, Reason.REPLY)
 
 
@@ -60,7 +60,8 @@ class Placement:
             self.want(groups.count_columns(length) if is_partial else self._column_before(length), Reason.PROMPT)
         if match.num_equal_columns * size <= length:  # Or else it has come back to its own reply.
             self._want_branch(match)
-        if (num_in_tiers := holder.request.num_in_tiers) > match.num_equal_columns * size + _MIN_TIER_GAP:
+        num_in_tiers, num_equal = holder.request.num_in_tiers, match.num_equal_columns * size
+        if num_in_tiers > num_equal + min(_MIN_TIER_GAP, num_equal // 4):
             self.want(self._column_before(min(num_in_tiers, self._prompt_column * size)), Reason.BRANCH)
         for position in holder.request.resume_at:
             self.want(self._column_before(min(position, length)), Reason.BRANCH)
