@@ -16,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from prefixkv.hf import Engine, Request
 
-DOCUMENT, QUESTION, ROUNDS = 16_384, 40, 30
+DOCUMENT, QUESTION, ROUNDS = 16_384, 24, 100
 
 
 def main():
@@ -24,6 +24,7 @@ def main():
     parser.add_argument("--url", help="of a Valkey or Redis server, to which it adds 40 MiB")
     url = parser.parse_args().url
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # That leaves a core to the store's threads, and steadies the times.
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
     config = LlamaConfig(vocab_size=1000, num_key_value_heads=2, max_position_embeddings=2 * DOCUMENT, **sizes)
     model, document = LlamaForCausalLM(config).eval(), torch.randint(1000, (DOCUMENT,)).tolist()

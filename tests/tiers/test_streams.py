@@ -108,6 +108,18 @@ def test_no_copy_overtakes_what_it_depends_on(gpu, tmp_path, has_store):
     assert stats.host_loaded_blocks > 100 and bool(stats.store_loaded_blocks) == has_store
 
 
+def test_a_spill_into_the_rows_of_a_load_waits_for_few_of_its_copies(gpu):
+    host, prompt = Rig(50, host_blocks=40), ids(1, 161)
+    host.serve(prompt), host.evict_all(), host.serve(ids(201, 237))  # Nine blocks are cached, and the tier is full.
+    with host.manager.open(prompt) as loading, host.manager.open([5] * 8, max_cached=0) as other:
+        for _ in ("lookup", "load"):
+            host.manager.plan([loading]).commit(), host.tiers.pump()
+        lane = host.tiers._worker._host._background._stream
+        host.manager.plan([other]).abort(), gpu.model.synchronize()
+        assert host.tiers.stats().host_saved_blocks == 41 and len(lane.work) - lane.num_done == 32
+    host.tiers.close()
+
+
 def test_a_step_on_another_stream_than_its_plan_waits_for_spills_too(gpu):
     host = Rig(8, host_blocks=6)
     host.serve(ids(1, 25)), host.serve(ids(41, 65))

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.tiers._device import Device
@@ -20,6 +21,8 @@ from prefixkv.tiers._stats import Tally
 
 Moves = dict[int, int]
 """From blocks of the pool to rows, whichever way the bytes go."""
+_Copy = tuple[int, int, bool]  # A block, a row, and whether the block is loaded.
+_COPIES_PER_EVENT = 8
 _ASIDE = -1  # In place of a block or a row: one block's worth of memory on the device.
 
 
@@ -40,9 +43,10 @@ class HostTier:
         rows = index.make_room(save.keys[:room], is_spill=False)
         with self._background.after_caller():
             self._read(moves := _moves(save, rows))
-        event = self._note_under_way(set(moves.values()))
+        self._note_under_way(set(moves.values()))
         self._add(save, rows, depth)
-        return [at < room or index.hears_of_spills or not index.capacity for at in range(len(save.keys))], event
+        accepted = [at < room or index.hears_of_spills or not index.capacity for at in range(len(save.keys))]
+        return accepted, self._background.record()
 
     def spill(self, spill: Transfer) -> None:
         rows = self.index.make_room(spill.keys, is_spill=True)
@@ -58,8 +62,12 @@ class HostTier:
         # The step writes none of the blocks that the load holds, so it need not wait for their spill.
         exchanged = {block: spills.pop(block) for block in load.blocks.tolist() if block in spills}
         with self._background.after_caller():
-            self._exchange(exchanged, loads)
-        event = self._note_under_way({*exchanged.values(), *loads.values()})
+            # The last rows are the first to give way, so they are read first, and a spill waits for few but its own.
+            copies = _in_safe_order(exchanged, dict(reversed(loads.items())))
+            while batch := list(islice(copies, _COPIES_PER_EVENT)):
+                self._run(batch)
+                self._note_under_way({row for _, row, _ in batch})
+        event = self._background.record()
         if spill is not None:
             self._read_before_next_step(spills)
             self._add(spill, rows)
@@ -86,9 +94,9 @@ class HostTier:
             with self._spill_lane.before_caller_goes_on(next(earlier, None)):
                 self._read(moves)
 
-    def _exchange(self, spills: Moves, loads: Moves) -> None:
+    def _run(self, copies: list[_Copy]) -> None:
         device, rows = self._device, self._rows
-        for block, row, is_load in _in_safe_order(spills, loads):
+        for block, row, is_load in copies:
             if is_load:
                 device.write([(block, rows[row])])
             elif row == _ASIDE:
@@ -98,20 +106,19 @@ class HostTier:
             else:
                 device.read([(block, rows[row])])
 
-    def _note_under_way(self, rows: set[int]) -> Event | None:
+    def _note_under_way(self, rows: set[int]) -> None:
         while self._under_way and self._under_way[0][0].query():
             self._under_way.popleft()
-        if (event := self._background.record()) is not None:
+        if rows and (event := self._background.record()) is not None:
             self._under_way.append((event, rows))
-        return event
 
 
 def _moves(transfer: Transfer, rows: dict[int, int]) -> Moves:
     return {transfer.blocks.item(at): row for at, row in rows.items()}
 
 
-def _in_safe_order(spills: Moves, loads: Moves) -> Iterator[tuple[int, int, bool]]:
-    """Yield a block, a row and whether to load it, so that nothing is overwritten before it has been copied.
+def _in_safe_order(spills: Moves, loads: Moves) -> Iterator[_Copy]:
+    """Order the copies so that nothing is overwritten before it has been read.
 
     A block is loaded after its spill, and a row is filled after its load. Where that goes round in a circle, one block
     is set aside.
