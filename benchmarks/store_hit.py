@@ -40,7 +40,7 @@ def measure(engine, document):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--url", help="of a Valkey or Redis server, to which it adds about 20 MiB")
+    parser.add_argument("--url", help="of a Valkey or Redis server, to which it adds about 40 MiB")
     url = parser.parse_args().url
     torch.manual_seed(0)
     torch.set_num_threads(1)  # That leaves a core to the store's threads, and steadies the times.

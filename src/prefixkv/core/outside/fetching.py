@@ -200,7 +200,7 @@ class TierFetcher:
                 fetch.num_tries, fetch.expected_hit_length = fetch.num_tries + 1, 0
                 fetch.stage = "found" if fetch.num_tries <= _MAX_TRIES else "done"
             if fetch.expected_hit_length > match.num_tokens:
-                self._arrivals[state] = None
+                self._arrivals = dict.fromkeys([*self.arrivals(), state])  # A builder never asks for them.
             if state.is_closed and self._spiller.client is not None:
                 self._spiller.client.note_abandoned_load()
 
