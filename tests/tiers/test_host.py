@@ -8,6 +8,7 @@ import pytest
 from prefixkv import Adapter, BlockManager, InvalidTypeError, Prompt, Recurrent
 from prefixkv.tiers import TierWorker
 from prefixkv.tiers._host import _ASIDE, _in_safe_order
+from prefixkv.tiers._host_index import HostIndex
 from tests.core.helpers import warm
 from tests.tiers.rig import SIZE, ids, make_pool
 
@@ -160,3 +161,9 @@ def test_events_tell_of_it_only_on_request(rig, host_events):
     assert of_host(events.take())[:1] == [("BlocksRemoved", hashes[2:])] * host_events
     host.manager.clear()
     assert of_host(events.take()) == of_host(events.snapshot()) == []
+
+
+def test_a_key_that_is_spilled_twice_at_once_takes_one_row():
+    index, keys = HostIndex(3), [b"a", b"b", b"a"]
+    index.add(keys, [()] * 3, index.make_room(keys, is_spill=True), is_spill=True)
+    assert (len(index), index.take_changes()) == (2, {b"a": True, b"b": True})

@@ -56,7 +56,7 @@ class HostIndex:
         self.hears_of_spills |= is_spill
         self.touch(keys, is_spill)
         keys = keys[: self.capacity]
-        new = [at for at, key in enumerate(keys) if self.row_of(key) is None]
+        new = {key: at for at, key in enumerate(keys) if self.row_of(key) is None}.values()
         num_lacking = max(0, len(new) - len(self._free))
         if is_spill or not self.hears_of_spills:  # Without spills, a save is the only way in.
             self._remove(list(islice(chain(self._duplicates, self._spilled), num_lacking)))

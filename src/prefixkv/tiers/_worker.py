@@ -126,8 +126,9 @@ class TierWorker:
         """
         self._check_process()
         ending, reported = self._ending, []
-        if wait and ending and all(events := [event for _, event in ending.values()]) and events[0]:
-            events[0].synchronize()
+        running = [event for _, event in ending.values() if event is not None and not event.query()]
+        if wait and running and len(running) == len(ending):
+            running[0].synchronize()
         elif wait and not ending and self._num_dispatched and not self._is_closed:
             reported.append(self._results.get())
         with suppress(Empty):
