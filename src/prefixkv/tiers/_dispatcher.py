@@ -142,7 +142,7 @@ class Dispatcher:
             self._copy(self._device.read, transfer, unread)
             rows = unread
         finally:
-            count = writer.put([entries[at]._replace(data=rows.get(at)) for at in places], parent, transfer.is_repeat)
+            count = writer.put([entries[at].with_data(rows.get(at)) for at in places], parent, transfer.is_repeat)
             refused = set(places[count:])
             self._results.put((transfer.id, [is_taken and at not in refused for at, is_taken in enumerate(in_host)]))
 
@@ -150,7 +150,7 @@ class Dispatcher:
         try:
             _wait_for(ready)
             entries = self._entries(transfer, stamps)
-            self.writer.put_if_room([entries[at]._replace(data=row.copy()) for at, row in rows.items()])
+            self.writer.put_if_room([entries[at].with_data(row.copy()) for at, row in rows.items()])
         finally:
             self._staging += rows.values()
 

@@ -29,6 +29,9 @@ class Entry(NamedTuple):
     """When it was last used, in nanoseconds since the epoch."""
     data: Row | None = None
 
+    def with_data(self, data: Row | None) -> Entry:
+        return Entry(self.key, self.tags, self.stamp, data)
+
 
 class UnknownVersionError(Exception):
     pass

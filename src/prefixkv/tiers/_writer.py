@@ -167,8 +167,8 @@ class Writer:
         if entries := self._touches.name(due):
             with self._changed:
                 for entry in entries:
-                    if queued := self._queue.get(entry.key):
-                        self._queue[entry.key] = queued._replace(stamp=max(entry.stamp, queued.stamp))
+                    if (queued := self._queue.get(entry.key)) and queued.stamp < entry.stamp:
+                        self._queue[entry.key] = entry.with_data(queued.data)
             self._store.touch(entries)
             self._progress += 1
 
