@@ -44,7 +44,7 @@ class Device:
     """On a GPU, a copy is only launched, on the current stream: see `Lane`."""
 
     def __init__(self, pool: KVPool) -> None:
-        self.location, self.block_bytes = pool.device, pool.bytes_per_block
+        self.location, self.num_blocks, self.block_bytes = pool.device, pool.num_blocks, pool.bytes_per_block
         # `read_blocks` and `write_blocks` would copy twice, and through memory that is not pinned.
         self._blocks = view_blocks(pool)
         self._page_shape = tuple(self._blocks.shape[1:])

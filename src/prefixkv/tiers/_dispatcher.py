@@ -16,6 +16,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from queue import Empty, SimpleQueue
 
 import numpy as np
@@ -53,7 +54,8 @@ class Dispatcher:
         self._results = results
         self._lane = Lane(device.location)
         # A spill's blocks pass through these rows. Pinning memory for each spill would block its caller.
-        self._staging = deque(device.allocate(-(-min(queue_bytes // 2, _STAGING_BYTES) // device.block_bytes)))
+        num_rows = min(device.num_blocks, -(-min(queue_bytes // 2, _STAGING_BYTES) // device.block_bytes))
+        self._staging = deque(device.allocate(num_rows))
         self._stamps = Stamps()
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._fetches: deque[Fetch] = deque()  # In the order of their deadlines.
@@ -79,7 +81,7 @@ class Dispatcher:
         room, lane = min(self.writer.spare_room, len(self._staging)), self._device.spill_lane
         if places := [at for at, reused in enumerate(transfer.reused) if reused][:room]:
             with lane.before_caller_goes_on():
-                self._device.read(zip(transfer.blocks[places].tolist(), self._staging.copy()))
+                self._device.read(zip(transfer.blocks[places].tolist(), list(islice(self._staging, len(places)))))
             rows = {at: self._staging.popleft() for at in places}
             self._inbox.put(partial(self._restore, transfer, stamps, rows, lane.record()))
 

@@ -142,10 +142,9 @@ class TierFetcher:
         if fetch.stage != "found" or fetch.found is None or not tree.groups.needs_points:
             return False
         # The pool's part can also lie past its own hit.
-        then, now = fetch.published.columns(0, limit // self._block_size), lookups.published_table(tree, state, limit)
-        return lookups.longest_hit(state, now, fetch.found, limit) < lookups.longest_hit(
-            state, then, fetch.found, limit
-        )
+        tables = fetch.published.columns(0, limit // self._block_size), lookups.published_table(tree, state, limit)
+        then, now = [lookups.longest_hit(state, table, fetch.found, limit) for table in tables]
+        return now < then
 
     def _look_up(self, state: SequenceState, num_tries: int, hit_length: int) -> bool:
         tree = self._parts.tree

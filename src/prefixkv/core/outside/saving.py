@@ -36,13 +36,13 @@ class Saver(CacheListener):
             return
         columns, places = (table.matrix() != HOLE).nonzero()
         self._name(publisher, (columns + column, places), blocks)
-        # Where a hit needs a resume point, blocks are of use only if one follows.
-        is_loaded = not isinstance(publisher, SequenceState)
-        if is_loaded or not groups.needs_points:
-            names.is_needed[names.named_in(self._in_full_groups(table))] = True
+        # Where a hit needs a resume point, blocks are of use only if one follows, as it does after a load.
+        in_full_groups = self._in_full_groups(table)
+        if not (groups.needs_points and isinstance(publisher, SequenceState)):
+            names.is_needed[names.named_in(in_full_groups)] = True
         if isinstance(publisher, SequenceState):
-            end = publisher.placement.next_point_is_past if publisher.placement else column + table.num_columns
-            if len(ids := names.named_in(self._in_full_groups(table)[: max(0, end - column)])):
+            end = publisher.placement.needed_until_column if publisher.placement else column + table.num_columns
+            if len(ids := names.named_in(in_full_groups[: max(0, end - column)])):
                 self._save_after_parents(ids, publisher.table, column, table.num_columns)
 
     def point_kept(self, point: ResumePoint, publisher: Content) -> None:

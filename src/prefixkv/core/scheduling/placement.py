@@ -47,7 +47,7 @@ class Placement:
         self._left_behind: list[ResumePoint] = []  # The last turn's points in what this one does not repeat.
         self._rewrite: tuple[int, int] | None = None  # Of the last turn's prompt, the tokens that it lacks and has.
         self._has_ended = False
-        self.next_point_is_past = self._prompt_column if groups.recurrent else NEVER
+        self.needed_until_column = self._prompt_column if groups.recurrent else NEVER
         """Up to this column, a point that settles is sure to follow."""
 
         if groups.recurrent:
