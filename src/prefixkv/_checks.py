@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 from collections.abc import Iterable, Mapping
 from math import inf
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from prefixkv.errors import InvalidTypeError, InvalidValueError
+from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 MAX_INT32 = 2**31 - 1
 
@@ -71,6 +72,12 @@ def check_name(what: str, name: Any, *types: type) -> Any:
 def check_salt(salt: object) -> None:
     if salt is not None and not isinstance(salt, (str, bytes)):
         raise InvalidTypeError(f"salt must be str or bytes, not {type(salt).__name__}")  # Its value is a secret.
+
+
+def check_process(process: int, what: str) -> None:
+    """Raise unless this is the `process` that made `what`, whose threads a fork does not copy."""
+    if os.getpid() != process:
+        raise StateError(f"{what} cannot be used after a fork: make a new one in the process that uses it")
 
 
 def is_ordered(value: object) -> bool:

@@ -7,7 +7,7 @@ import os
 import time
 import weakref
 
-from prefixkv._checks import check_int, check_type
+from prefixkv._checks import check_int, check_process, check_type
 from prefixkv._extras import require
 from prefixkv.core.manager import BlockManager, existing_or_new_events
 from prefixkv.core.outside.event_types import BlocksStored
@@ -112,7 +112,7 @@ class EventPublisher:
         """
         if not self._stop.alive:
             raise StateError("the publisher is closed")
-        self._check_process()
+        check_process(self._process, "a publisher")
         if not self._sender.thread.is_alive():
             raise StateError("the sending thread has failed, as its traceback shows: make a new publisher")
         if len(self._sender.batches) < _MAX_BATCHES:  # Otherwise they stay with the manager, which bounds them.
@@ -121,7 +121,7 @@ class EventPublisher:
     def close(self) -> None:
         """Send what is left, giving slow peers a second, and close the sockets. Safe to call twice."""
         if self._stop.alive:
-            self._check_process()
+            check_process(self._process, "a publisher")
             self._hand_over()
             set_detail(self._events, by_column=False, with_salts=False)
             self._stop()
@@ -132,10 +132,6 @@ class EventPublisher:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise StateError("a publisher does not survive a fork: make it in the process that uses it")
 
     def _hand_over(self) -> None:
         sender = self._sender

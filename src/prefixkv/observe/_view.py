@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
+from prefixkv._recent import Recent
 from prefixkv.core.outside.event_types import AllCleared, BlocksRemoved, BlocksStored, Event, Tier
 from prefixkv.core.values.digest import encode_scalar
 from prefixkv.core.values.hashing import hash_block
 
 _Key = TypeVar("_Key")
 _HIGH_BIT = 2**62  # llm-d rejects a batch with a hash that msgpack has packed into fewer than 8 bytes.
-_MAX_VERSIONS = 4096
+_MAX_VERSIONS = 8192
 
 
 class Owner(NamedTuple):
@@ -101,7 +102,8 @@ class View:
         self._waiting: dict[int, dict[_Block, None]] = {}
         self._by_version: dict[Version, dict[_Block, None]] = {}
         self._newest: dict[str | None, Version] = {}
-        self._seen: dict[Version, None] = {}  # A late request of an old version must not pass for a reload.
+        # A late request of an old version must not pass for a reload.
+        self._seen: Recent[Version, None] = Recent(_MAX_VERSIONS)
         self._starts: WeakValueDictionary[tuple[Owner, int], _Start] = WeakValueDictionary()
         self._changes: list[Change] = []
 
@@ -132,9 +134,8 @@ class View:
             if isinstance(event, BlocksStored) and event.tier == "pool"
             if (version := _version_of(event)) is not None and version not in self._seen
         }
-        self._seen.update(dict.fromkeys(new))
-        for version in list(self._seen)[:-_MAX_VERSIONS] if len(self._seen) > 2 * _MAX_VERSIONS else ():
-            del self._seen[version]
+        for version in new:
+            self._seen.put(version, None)
         names = set(new.values())
         self._newest.update((name, version) for version, name in new.items())
         for blocks in self._by_version.values() if new else ():

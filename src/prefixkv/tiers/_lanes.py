@@ -41,7 +41,8 @@ class Lane:
     @contextmanager
     def after_caller(self, *after: Event | None) -> Iterator[None]:
         """They also follow the kernels that this thread has launched, which may outlast their step."""
-        with self.running(self._stream and self._cuda.current_stream(self._device).record_event(), *after):
+        launched = None if self._stream is None else self._cuda.current_stream(self._device).record_event()
+        with self.running(launched, *after):
             yield
 
     @contextmanager

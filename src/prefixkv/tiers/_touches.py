@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections import OrderedDict
 from math import inf
 
+from prefixkv._recent import Recent
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.tiers._format import Entry, Tags, stored_key
 from prefixkv.tiers._store import BATCH_KEYS
@@ -24,7 +24,7 @@ class Stamps:
 
     def __init__(self) -> None:
         self._latest = 0
-        self._of_ends: OrderedDict[bytes | None, int] = OrderedDict()  # For the last key of each recent transfer.
+        self._of_ends: Recent[bytes | None, int] = Recent(_MAX_ENDS)  # For the last key of each recent transfer.
 
     def of(self, transfer: Transfer) -> range:
         first = self._latest = max(time.time_ns(), self._latest + len(transfer.keys))
@@ -32,10 +32,7 @@ class Stamps:
             first = parent - 1
         stamps = range(first, first - len(transfer.keys), -1)
         if transfer.keys:
-            self._of_ends[transfer.keys[-1]] = stamps[-1]
-            self._of_ends.move_to_end(transfer.keys[-1])
-        if len(self._of_ends) > _MAX_ENDS:
-            self._of_ends.popitem(last=False)
+            self._of_ends.put(transfer.keys[-1], stamps[-1])
         return stamps
 
 

@@ -7,7 +7,7 @@ import weakref
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from prefixkv._checks import check_int, check_number, check_type, describe
+from prefixkv._checks import check_int, check_number, check_process, check_type, describe
 from prefixkv.core.outside.ledger import Transfer
 from prefixkv.core.outside.tier_keys import tag
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
@@ -191,8 +191,7 @@ class TierWorker:
         self.close()
 
     def _check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise StateError("tiers do not survive a fork: make them, or the engine, in the process that uses them")
+        check_process(self._process, "a tier, or an engine that has one,")
 
     def _begin(self, transfer: Transfer, spill: Transfer | None, dispatcher: Dispatcher | None) -> None:
         """Do the host tier's part, and pass the rest on. The transfer ends whatever is raised."""

@@ -9,6 +9,7 @@ from collections.abc import Collection, Set
 from itertools import count, islice, takewhile
 from math import inf
 
+from prefixkv._recent import Recent
 from prefixkv.tiers._format import Entry, Row, Tags
 from prefixkv.tiers._reader import FIRST_RETRY, LAST_RETRY
 from prefixkv.tiers._stats import Tally
@@ -36,7 +37,7 @@ class Writer:
         self._changed = threading.Condition()
         self._queue: OrderedDict[bytes, Entry] = OrderedDict()  # An entry stays until it is stored.
         self._touches = Touches(prefix)
-        self._lost: OrderedDict[bytes, None] = OrderedDict()
+        self._lost: Recent[bytes, None] = Recent(_MAX_LOST)
         self._has_lost = False  # Since the last flush.
         self._drops: dict[bytes, int] = {}  # Numbered, since a tag may be dropped again while it is being deleted.
         self._numbers = count()
@@ -210,9 +211,8 @@ class Writer:
     def _lose(self, keys: Collection[bytes]) -> None:
         self._tally.add("unsaved_blocks", len(keys))
         self._has_lost |= bool(keys)
-        self._lost.update(dict.fromkeys(keys))
-        while len(self._lost) > _MAX_LOST:
-            self._lost.popitem(last=False)
+        for key in keys:
+            self._lost.put(key, None)
 
     def _give_up_queue(self) -> None:
         self._lose(self._queue)

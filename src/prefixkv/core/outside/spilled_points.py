@@ -6,10 +6,9 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-
 import numpy as np
 
+from prefixkv._recent import Recent
 from prefixkv.core.cache.node import Reason, ResumePoint
 from prefixkv.core.eviction import margin
 from prefixkv.core.outside.names import BlockNames, Ids
@@ -25,19 +24,19 @@ class SpilledPoints:
     def __init__(self, parts: Parts, names: BlockNames) -> None:
         self._parts, self._names, self._groups = parts, names, parts.tree.groups
         self._stride = max(1, margin.MAX_TOKENS // self._groups.block_size)
-        self._branches: OrderedDict[bytes, int] = OrderedDict()  # Under the key of the point's last block.
+        self._branches: Recent[bytes, None] = Recent(_MAX_REMEMBERED)  # Under the key of the point's last block.
         # Under the key of a block that any next turn repeats: the last at a multiple of the stride before the margin.
-        self._prompt_lengths: OrderedDict[bytes, int] = OrderedDict()
+        self._prompt_lengths: Recent[bytes, int] = Recent(_MAX_REMEMBERED)
 
     def remember(self, point: ResumePoint, before: Ids, own: Ids) -> None:
         """`before` and `own` are its blocks, as `BlockNames.read_at` lists them."""
         if point.reason == Reason.BRANCH and len(own):
-            _put(self._branches, self._names.key_of(own[-1]), point.column)
+            self._branches.put(self._names.key_of(own[-1]), None)
         column = max(0, point.prompt_length // self._groups.block_size // self._stride - 1) * self._stride
         if point.prompt_length and (at := column * len(self._groups.full)) < len(before):
             key = self._names.key_of(before[at])
             is_own = self._prompt_lengths.get(key, point.prompt_length) == point.prompt_length
-            _put(self._prompt_lengths, key, point.prompt_length if is_own else _SHARED)
+            self._prompt_lengths.put(key, point.prompt_length if is_own else _SHARED)
 
     def is_branch(self, holder: BlockHolder, column: int) -> bool:
         groups = self._groups
@@ -60,10 +59,3 @@ class SpilledPoints:
     def _keys(self, holder: BlockHolder, columns: range, group: int) -> list[bytes]:
         chain = Chain(self._parts.model, self._groups, holder, holder.tier_keys)
         return chain.keys((np.array(columns), np.full(len(columns), group)))
-
-
-def _put(table: OrderedDict[bytes, int], key: bytes, value: int) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > _MAX_REMEMBERED:
-        table.popitem(last=False)
