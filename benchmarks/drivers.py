@@ -3,19 +3,34 @@
 - `serve(tokens)` takes one request from arrival to release, and returns its hit.
 - `native(array)` gives the container of tokens that the manager takes fastest.
 - `begin(prompts)` prefills a batch, and `decode(tokens)` adds one token to each of its sequences.
+- `churn(at, prompt, tokens)` is a decode step in which the sequence at this index leaves, and `prompt` is prefilled.
+- `speculate(counts, tokens, drafts)` is a step that keeps some drafts of each sequence, and gives it new ones.
 """
 
-from prefixkv import BlockManager, Prompt
+import importlib
+import sys
+from unittest.mock import patch
+
+import prefixkv
 
 POOL_TOKENS = 2**21
+
+
+def import_copy(directory):
+    """Import the `prefixkv` in `directory` beside the installed one, so that the two can take turns."""
+    with patch.dict(sys.modules), patch.object(sys, "path", [str(directory), *sys.path]):
+        for name in [name for name in sys.modules if name.partition(".")[0] == "prefixkv"]:
+            del sys.modules[name]
+        return importlib.import_module("prefixkv")
 
 
 class PrefixKV:
     """Pays for all that a host needs: the prompt's checks, every array of the step, commit and close."""
 
-    def __init__(self, block_size=16, pool_tokens=POOL_TOKENS, **options):
+    def __init__(self, block_size=16, pool_tokens=POOL_TOKENS, package=prefixkv, **options):
         groups = len(options.get("windows", (None,)))
-        self.manager = BlockManager(pool_tokens // block_size * groups, block_size, **options)
+        self.manager = package.BlockManager(pool_tokens // block_size * groups, block_size, **options)
+        self.prompt = package.Prompt
         self.groups = range(groups)
         self.batch = []
 
@@ -23,7 +38,7 @@ class PrefixKV:
         return tokens.copy()  # Fresh in the CPU's cache, as a peer's converted copy is.
 
     def serve(self, tokens, **fields):
-        sequence = self.manager.open(Prompt(tokens, **fields))
+        sequence = self.manager.open(self.prompt(tokens, **fields))
         with self.manager.plan([sequence]) as step:
             for group in self.groups:
                 step.slots(group), step.block_tables(group)
@@ -42,6 +57,17 @@ class PrefixKV:
             for group in self.groups:
                 step.slots(group), step.block_tables(group)
             step.append(tokens)
+
+    def churn(self, at, prompt, tokens):
+        self.batch.pop(at).close()
+        self.batch.append(self.manager.open(prompt))
+        self.decode(tokens)
+
+    def speculate(self, counts, tokens, drafts):
+        with self.manager.plan(self.batch) as step:
+            for group in self.groups:
+                step.slots(group), step.block_tables(group)
+            step.accept(counts, tokens, drafts)
 
     def end(self):
         for sequence in self.batch:

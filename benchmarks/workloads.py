@@ -44,9 +44,50 @@ def time_each(call, inputs):
     return np.array(seconds), results
 
 
-def time_decode(driver, batch, steps, context=1000):
-    """The seconds of each decode step. Lengths are staggered, so that sequences cross blocks in turn."""
-    driver.begin([random_tokens((2, number), context + number).tolist() for number in range(batch)])
-    seconds, _ = time_each(driver.decode, (random_tokens((3, step), batch).tolist() for step in range(steps)))
+def staggered(batch, context=1000):
+    """Prompts whose lengths differ, so that their sequences cross blocks in turn."""
+    return [random_tokens((2, number), context + number).tolist() for number in range(batch)]
+
+
+def time_steps(driver, prompts, step, inputs):
+    """The seconds of each call of `step`, with `prompts` running."""
+    driver.begin(prompts)
+    seconds, _ = time_each(lambda arguments: step(*arguments), inputs)
     driver.end()
     return seconds
+
+
+def time_decode(driver, batch, steps, context=1000):
+    inputs = ([random_tokens((3, step), batch).tolist()] for step in range(steps))
+    return time_steps(driver, staggered(batch, context), driver.decode, inputs)
+
+
+def time_churn(driver, batch, steps, longest=None):
+    """A random sequence leaves in each step. One of `longest` tokens starts last, and stays as others leave before it."""
+    prompts, rng = staggered(batch), np.random.default_rng(13)
+    if longest:
+        prompts[-1] = random_tokens(14, longest)
+
+    def inputs():
+        at_longest = batch - 1
+        for step in range(steps):
+            at = int(rng.integers(batch - 1))
+            at += bool(longest) and at >= at_longest
+            at_longest -= at < at_longest
+            prompt = random_tokens((13, step), 1000 + step % 200).tolist()
+            yield at, prompt, random_tokens((3, step), batch).tolist()
+
+    return time_steps(driver, prompts, driver.churn, inputs())
+
+
+def time_drafts(driver, batch, steps, num_drafts=3):
+    """Each sequence keeps a random number of its drafts. The first step, which has none, is left out."""
+    rng = np.random.default_rng(15)
+
+    def inputs():
+        for step in range(steps + 1):
+            tokens = rng.integers(VOCABULARY, size=(batch, 1 + num_drafts))
+            counts = rng.integers(1 + num_drafts if step else 1, size=batch)
+            yield counts.tolist(), tokens[:, 0].tolist(), tokens[:, 1:].tolist()
+
+    return time_steps(driver, staggered(batch), driver.speculate, inputs())[1:]

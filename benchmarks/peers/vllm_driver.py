@@ -52,6 +52,20 @@ class Vllm:
             allocate(request, 1).get_block_ids(allow_none=True)
             request.num_computed_tokens += 1
 
+    def churn(self, at, prompt, tokens):
+        self.manager.free(self.batch.pop(at))
+        self.decode(tokens)
+        self.batch.append(self.admit(prompt)[0])
+
+    def speculate(self, counts, tokens, drafts):
+        allocate = self.manager.allocate_slots
+        self.manager.new_step_starts()
+        for request, count, token, following in zip(self.batch, counts, tokens, drafts):
+            allocate(request, 1 + len(request.spec_token_ids)).get_block_ids(allow_none=True)
+            request.num_computed_tokens = request.num_tokens + count
+            request.append_output_token_ids([*request.spec_token_ids[:count], token])
+            request.spec_token_ids = following
+
     def end(self):
         for request in self.batch:
             self.manager.free(request)

@@ -33,8 +33,8 @@ def match_prefix(tree: RadixTree, content: Content, max_tokens: int, partial: bo
         return PrefixMatch(0, BlockTable(tree.groups, array("i")), None, 0)
     node, column, table = tree.walk(root, content, max_tokens // size)
     if tree.groups.recurrent:
-        points = (point for point in node.points_until(column) if point.checkpoint)
-        point = next((point for point in points if _can_resume(content, table, point.column * size)), None)
+        points = node.points_until(column)
+        point = next((p for p in points if p.checkpoint and _can_resume(content, table, p.column * size)), None)
         table.keep_for(length := point.column * size if point else 0)
         return PrefixMatch(length, table, node, column, point)
     length = 0

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from enum import IntEnum
-from types import MappingProxyType
-from typing import Any, cast
+from typing import Any, Final
 
 from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import Content, Scope, Span, Spans
 
-_NO_CHILDREN = cast("dict[bytes, Node]", MappingProxyType({}))  # Most nodes are leaves, so they share this one.
+_NO_CHILDREN: Final[dict[bytes, Node]] = {}  # Most nodes are leaves, so they share this one, which stays empty.
 
 
 class Reason(IntEnum):
@@ -100,11 +99,13 @@ class Node(Content):
     def points_until(self, column: int) -> Iterator[ResumePoint]:
         """Yield the resume points on the path to this node that begin no later than `column`, the last first."""
         for node in self.path_after(0):
-            yield from (point for point in reversed(node.points) if point.first_column <= column)
+            for point in reversed(node.points):
+                if point.first_column <= column:
+                    yield point
 
     def point_at(self, column: int) -> ResumePoint | None:
         """Find the resume point at `column` of the path to this node."""
-        return next((p for node in self.path_after(column - 1) for p in node.points if p.column == column), None)
+        return next((point for point in self.ancestor_with(column - 1).points if point.column == column), None)
 
     def ancestor_with(self, column: int) -> Node:
         """Return the node on the path to this one that has `column`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cached_property
 from operator import attrgetter
 
 import numpy as np
@@ -24,14 +23,20 @@ class Batch:
         self.tokens = list(map(_TOKENS, states))
         self.is_current = True  # False once it is no longer remembered, or one of its sequences has closed.
         self._rows = rows
+        self._list_indices: dict[SequenceState, int] | None = None
+        self._by_table: dict[BlockTable, int] | None = None
 
-    @cached_property
+    @property
     def list_indices(self) -> dict[SequenceState, int]:
-        return dict(zip(self.states, range(len(self.states))))
+        if self._list_indices is None:
+            self._list_indices = {state: at for at, state in enumerate(self.states)}
+        return self._list_indices
 
-    @cached_property
+    @property
     def list_indices_by_table(self) -> dict[BlockTable, int]:
-        return {state.table: at for at, state in enumerate(self.states)}
+        if self._by_table is None:
+            self._by_table = {state.table: at for at, state in enumerate(self.states)}
+        return self._by_table
 
     def find(self, states: Iterable[SequenceState]) -> list[int]:
         """Return the list indices of those of `states` that are in it."""

@@ -20,6 +20,7 @@ from prefixkv.core.eviction import margin
 from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.values.arrays import Ints
+from prefixkv.core.values.compiling import mypyc_attr
 
 _REPLY_TOKENS = 192  # Between a reply's checkpoints. It is under 256, since drafts can jump over a boundary.
 _GUESS_GAP = 128  # The fewest tokens between two guesses.
@@ -27,6 +28,7 @@ _MIN_TIER_GAP = 256  # A request that a tier matches for fewer tokens past a lon
 _TURN_ENDS = (Reason.PROMPT, Reason.REPLY)
 
 
+@mypyc_attr(serializable=True)
 class Placement:
     """It lasts from an admission to the release. Making one changes nothing."""
 
@@ -199,7 +201,7 @@ class Placement:
         """Space guesses by doubling from both ends, since prompts share a preamble, or all but a question."""
         end = self._prompt_column * self._groups.block_size
         half = (end - start) // 2
-        steps = list(takewhile(lambda step: step + _GUESS_GAP <= half, (_GUESS_GAP << n for n in range(half))))
+        steps = [_GUESS_GAP << n for n in range(max(0, half // _GUESS_GAP - 1).bit_length())]
         for position in (*(start + step for step in steps[2::2]), *(end - step for step in steps), start + half):
             if half >= _GUESS_GAP and (column := self._column_before(position)) > self._hit_column:
                 self.want(column, Reason.GUESS)
@@ -218,4 +220,4 @@ class Placement:
 def _turn_ends_before(match: PrefixMatch) -> list[ResumePoint]:
     """List the points of the last turn, the last first, if the request of `match` is the next of a conversation."""
     points = match.node.points_until(match.num_equal_columns) if match.node else ()
-    return list(takewhile(lambda p: p.reason in _TURN_ENDS, (p for p in points if p.reason != Reason.GUESS)))
+    return list(takewhile(lambda p: p.reason in _TURN_ENDS, filter(lambda p: p.reason != Reason.GUESS, points)))

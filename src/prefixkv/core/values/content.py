@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from prefixkv.core.values.arrays import Ints, as_numpy
+from prefixkv.core.values.compiling import mypyc_attr
 from prefixkv.core.values.digest import digest, encode_scalar
 
 _NO_TOKEN = b"\xff\xff\xff\xff"  # Opens a span's key, so that it cannot be mistaken for the tokens around it.
@@ -106,6 +107,7 @@ def outside_atomic(spans: Spans, position: int) -> int:
     return position
 
 
+@mypyc_attr(serializable=True, weakrefs=True)
 class Content:
     """The tokens from position `offset` on, with the spans that overlap them.
 

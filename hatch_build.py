@@ -1,0 +1,71 @@
+"""Compiles the inner core into a wheel, if it can.
+
+`PREFIXKV_COMPILE=1` makes a failure fatal, and `PREFIXKV_COMPILE=0` skips the attempt.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+CORE = Path("prefixkv/core")
+# No module with a public class is among these, since users subclass, patch, pickle and inspect those.
+MYPYC_MODULES = {
+    "values": "arrays content hashing tokens",
+    "cache": "allocator groups matching node table tree",
+    "eviction": "evictor history lru passed points queue",
+    "scheduling": "admission batch builder checkpointing dense_tables grants holder indices lifecycle open_steps "
+    "placement planner preemption request rows scheduler state working_states",
+    "outside": "fetching",
+}
+
+
+class CompileCore(BuildHookInterface):
+    def initialize(self, version, build_data):
+        wanted = os.environ.get("PREFIXKV_COMPILE", "")
+        if wanted not in ("", "0", "1"):
+            raise ValueError(f"PREFIXKV_COMPILE must be 0 or 1, not {wanted!r}")
+        if version == "editable" or wanted == "0":  # A binary beside its source would hide every later edit.
+            return
+        self.scratch = tempfile.TemporaryDirectory()
+        scratch = Path(self.scratch.name)
+        shutil.copytree(Path(self.root, "src/prefixkv"), scratch / "prefixkv")
+        result = subprocess.run([sys.executable, __file__], cwd=scratch, stderr=subprocess.PIPE, errors="replace")
+        if result.returncode:
+            cause = result.stderr.strip().rpartition("\n")[2] or "see the build's log"
+            if wanted == "1":
+                raise RuntimeError(f"prefixkv did not compile:\n{result.stderr}")
+            self.warn(f"prefixkv did not compile, so it is installed as plain Python, which is slower: {cause}")
+            return
+        for binary in (scratch / "prefixkv").rglob("*"):
+            if binary.suffix in (".so", ".pyd"):
+                build_data["force_include"][str(binary)] = binary.relative_to(scratch).as_posix()
+        build_data.update(pure_python=False, infer_tag=True)
+
+    def warn(self, message):
+        self.app.display_warning(message)
+        if not sys.stderr.isatty():  # pip shows a build's output only if it fails.
+            with suppress(OSError), open("/dev/tty", "w") as terminal:
+                print(f"\n{message}", file=terminal)
+
+
+def compile_in_place():
+    """Compile the copy of the package that is in the working directory."""
+    from mypyc.build import mypycify
+    from setuptools import setup
+
+    paths = [f"{CORE}/{package}/{name}.py" for package, names in MYPYC_MODULES.items() for name in names.split()]
+    # numpy's types differ between its releases, and gain nothing here.
+    options = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
+    extensions = mypycify(options + paths, opt_level="2", debug_level="0", group_name="prefixkv.core._inner")
+    arguments = ["--quiet", "build_ext", "--inplace", f"--parallel={os.cpu_count() or 1}"]
+    setup(name="prefixkv", packages=[], ext_modules=extensions, script_args=arguments)
+
+
+if __name__ == "__main__":
+    compile_in_place()
