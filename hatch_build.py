@@ -16,12 +16,20 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 CORE = Path("prefixkv/core")
 # No module with a public class is among these, since users subclass, patch, pickle and inspect those.
 MYPYC_MODULES = {
-    "values": "arrays content hashing tokens",
+    "arrays": "ints",
+    "values": "content hashing tokens",
     "cache": "allocator groups matching node table tree",
     "eviction": "evictor history lru passed points queue",
-    "scheduling": "admission batch builder checkpointing dense_tables grants holder indices lifecycle open_steps "
-    "placement planner preemption request rows scheduler state working_states",
+    "scheduling": "admission batch builder checkpointing dense_tables drafts grants holder indices lifecycle "
+    "open_steps placement planner preemption request rows scheduler state working_states",
     "outside": "fetching",
+}
+CYTHON_MODULES = ["arrays/loops.py", "arrays/step_loops.py"]
+CYTHON_DIRECTIVES = {
+    "annotation_typing": False,  # The annotations are for mypy. The C types are in the .pxd files.
+    "infer_types": True,
+    "initializedcheck": False,
+    "wraparound": False,
 }
 
 
@@ -56,6 +64,7 @@ class CompileCore(BuildHookInterface):
 
 def compile_in_place():
     """Compile the copy of the package that is in the working directory."""
+    from Cython.Build import cythonize
     from mypyc.build import mypycify
     from setuptools import setup
 
@@ -63,8 +72,11 @@ def compile_in_place():
     # numpy's types differ between its releases, and gain nothing here.
     options = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
     extensions = mypycify(options + paths, opt_level="2", debug_level="0", group_name="prefixkv.core._inner")
+    loops = cythonize([str(CORE / path) for path in CYTHON_MODULES], compiler_directives=CYTHON_DIRECTIVES, quiet=True)
+    for extension in loops:
+        extension.extra_compile_args += [] if os.name == "nt" else ["-O3", "-g0"]
     arguments = ["--quiet", "build_ext", "--inplace", f"--parallel={os.cpu_count() or 1}"]
-    setup(name="prefixkv", packages=[], ext_modules=extensions, script_args=arguments)
+    setup(name="prefixkv", packages=[], ext_modules=extensions + loops, script_args=arguments)
 
 
 if __name__ == "__main__":

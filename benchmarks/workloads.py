@@ -63,7 +63,7 @@ def time_decode(driver, batch, steps, context=1000):
 
 
 def time_churn(driver, batch, steps, longest=None):
-    """A random sequence leaves in each step. One of `longest` tokens starts last, and stays as others leave before it."""
+    """A random sequence leaves in each step. One of `longest` tokens starts last in the list, and stays."""
     prompts, rng = staggered(batch), np.random.default_rng(13)
     if longest:
         prompts[-1] = random_tokens(14, longest)

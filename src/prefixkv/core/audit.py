@@ -7,12 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 
+from prefixkv.core.arrays.ints import Ints, as_numpy
 from prefixkv.core.cache.allocator import HOLD, PUBLISHED
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Ints, as_numpy
 from prefixkv.core.values.content import spans_within
 from prefixkv.errors import InvariantError
 
@@ -31,7 +31,7 @@ def audit(parts: Parts) -> None:
     for state in states:
         _check_state(parts, state)
     held = [state.table.ids for state in states] + (fetcher.held() if fetcher else [])
-    held += [blocks for _, _, blocks in parts.open_steps.deferred if blocks]
+    held += [entry.blocks for entry in parts.open_steps.deferred if entry.blocks]
     held += [copy.sources.ids for step in parts.open_steps.steps for copy in step.copies.values()]
     held += [blocks for step in parts.open_steps.steps if step.states for blocks in step.states.held()]
     held += parts.lifecycle.builder.held() if parts.lifecycle.builder else []
@@ -47,7 +47,7 @@ def _require(condition: object, fault: str) -> None:
 
 
 def _check_blocks(parts: Parts, held: list[Ints], published: list[Ints]) -> None:
-    allocator, ref_counts = parts.tree.allocator, parts.tree.allocator.ref_counts.obj
+    allocator, ref_counts = parts.tree.allocator, as_numpy(parts.tree.allocator.ref_counts)
     holds, listings = (
         np.bincount(np.frombuffer(b"".join(tables), np.int32) - HOLE, minlength=allocator.num_blocks + 1)[1:]
         for tables in (held, published)

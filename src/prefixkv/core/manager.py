@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from math import inf
-from operator import attrgetter
 from typing import Any
 
 from prefixkv._checks import check_int, check_name, check_number, check_salt, check_type, describe, is_ordered
@@ -28,7 +27,6 @@ from prefixkv.core.outside.spilling import TierClient
 from prefixkv.core.outside.transfers import Transfers
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.admission import count_still_needed, prompt_cost, sequence_cost
-from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.sequence import Sequence, state_of
@@ -44,8 +42,7 @@ MAX_BLOCKS = 2**27
 MAX_BLOCK_SIZE = 2**16
 MAX_RUNNING = 2**20
 MAX_LOOKAHEAD = 2**16
-
-_STATE = attrgetter("_state")
+MAX_COUNT = 2**62
 
 
 class BlockManager:
@@ -179,7 +176,7 @@ class BlockManager:
         `CapacityError` if the prompt could not run even in an empty pool.
         """
         content, parts, holders = content_of(prompt, self._lifecycle.key_lookahead), self._parts, self._parts.holders
-        cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, NEVER)
+        cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, MAX_COUNT)
         if type(store) is not bool:
             check_type("store", store, bool)
         request = RequestInfo(len(content.tokens), cap)
@@ -213,8 +210,10 @@ class BlockManager:
         Raises `StateError` for a closed sequence, `InvalidValueError` for a repeated or foreign one, and
         `CapacityError`, with `.sequence`, for one that has outgrown the pool.
         """
-        passed, batch = self._read_sequences(sequences)
-        budget = NEVER if max_tokens is None else check_int("max_tokens", max_tokens, 1, NEVER)
+        if not isinstance(sequences, (list, Mapping)) and not is_ordered(sequences):
+            raise InvalidTypeError(f"plan takes a list of sequences, not {describe(sequences)}")
+        batch = self._lifecycle.batches.read(passed := list(sequences))
+        budget = NEVER if max_tokens is None else check_int("max_tokens", max_tokens, 1, MAX_COUNT)
         caps = None if counts is None else _read_counts(counts, passed)
         if type(preempt) is not bool:
             check_type("preempt", preempt, bool)
@@ -251,9 +250,9 @@ class BlockManager:
             return Probe(state.num_planned, count_still_needed(state, lookahead))
         else:
             cost, content = sequence_cost(state, available, lookahead, exact=True), state
-        match, _, blocks_at_once, peak_blocks = cost
-        num_loadable = self._host.count_loadable(content, match.num_tokens) if host else 0
-        return Probe(match.num_tokens, blocks_at_once if blocks_at_once <= available else peak_blocks, num_loadable)
+        num_cached, at_once = cost.match.num_tokens, cost.blocks_at_once
+        num_loadable = self._host.count_loadable(content, num_cached) if host else 0
+        return Probe(num_cached, at_once if at_once <= available else cost.peak_blocks, num_loadable)
 
     def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
         """A 63-bit hash for each full block, covering model, adapter, salt, media and all earlier tokens."""
@@ -366,30 +365,6 @@ class BlockManager:
         if self._transfers is not None:
             self._transfers._spiller.end_plan()
 
-    def _read_sequences(self, sequences: Iterable[Sequence]) -> tuple[list[Sequence], Batch]:
-        if not isinstance(sequences, (list, Mapping)) and not is_ordered(sequences):
-            raise InvalidTypeError(f"plan takes a list of sequences, not {describe(sequences)}")
-        passed = list(sequences)
-        try:
-            states = list(map(_STATE, passed))
-        except AttributeError:
-            stranger = next(item for item in passed if not isinstance(item, Sequence))
-            raise InvalidTypeError(f"plan takes sequences from open(), not {describe(stranger)}") from None
-        holders, batches = self._lifecycle.holders, self._lifecycle.batches
-        batch = batches.find(states)
-        if batch is None:
-            for at, state in enumerate(states):
-                if getattr(state, "holders", None) is not holders:
-                    raise InvalidValueError(f"sequence {at} belongs to another manager")
-                if state.is_closed:
-                    raise StateError(f"sequence {at} is closed: take it off the list")
-            batch = Batch(holders.rows, states)
-            if len(states) > 1 and len(last_indices := batch.list_indices) < len(states):
-                at = next(last_indices[state] for at, state in enumerate(states) if last_indices[state] != at)
-                raise InvalidValueError(f"sequence {at} is repeated: pass each sequence once")
-            batches.remember(batch)
-        return passed, batch
-
 
 def attach_tiers(manager: BlockManager, client: TierClient | None) -> Transfers:
     """Turn on offloading. Raises `StateError` if it is on already, or with `prefix_cache=False`."""
@@ -429,6 +404,6 @@ def _read_counts(counts: Any, sequences: list[Sequence]) -> list[int]:
     caps: list[Any] = list(map(counts.get, sequences) if isinstance(counts, Mapping) else counts)
     if len(caps) != len(sequences):
         raise InvalidValueError(f"counts has {len(caps)} entries for {len(sequences)} sequences")
-    if set(map(type, caps)) == {int} and min(caps) >= 0 and max(caps) <= NEVER:  # A long queue is not looped over.
+    if set(map(type, caps)) == {int} and min(caps) >= 0 and max(caps) <= MAX_COUNT:  # A long queue is not looped over.
         return caps
-    return [NEVER if cap is None else check_int("each of counts", cap, 0, NEVER) for cap in caps]
+    return [NEVER if cap is None else check_int("each of counts", cap, 0, MAX_COUNT) for cap in caps]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import compress
 from types import TracebackType
 from typing import Any, TypeVar
@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv._checks import check_int, describe, is_ordered
+from prefixkv._checks import describe, is_ordered
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.scheduling.batch import Batch
+from prefixkv.core.scheduling.drafts import Verdict, read_drafts
 from prefixkv.core.scheduling.layout import Layout, StateWork
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.scheduler import Outcome
 from prefixkv.core.sequence import Sequence
-from prefixkv.core.values.arrays import Ints
-from prefixkv.core.values.tokens import TokensLike, check_length, read_one_or_more, read_tokens
+from prefixkv.core.values.tokens import TokensLike, read_one_or_more
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 _Item = TypeVar("_Item")
@@ -53,12 +54,13 @@ class Step:
     """All of the arrays, as a picklable value."""
 
     def __init__(self, lifecycle: Lifecycle, passed: list[Sequence], outcome: Outcome) -> None:
-        self._open_step, self.layout, running, ready, plan = outcome
+        self._open_step, self.layout, running, plan = outcome
         self._lifecycle = lifecycle
         self._appended = self._resolved = False
         if not self._open_step.batch.states:
             self._earlier = lifecycle.open_steps.steps[:]  # It is not listed as open, so this marks its turn.
         self.sequences = passed if running is None else list(compress(passed, running))
+        ready = self._open_step.ready
         self.ready = self.sequences[:] if ready is None else list(compress(self.sequences, ready))
         self.starved, self.waiting, self.preempted = [], [], []
         if plan is not None:
@@ -150,7 +152,7 @@ class Step:
         """
         if self._resolved or self._open_step.status == "aborted":
             raise StateError("the step was resolved or aborted already: give further ids with Sequence.resolve")
-        ids, sequences = self._of_open(read_one_or_more(tokens), "a token"), self._open_ready()
+        ids, sequences = self._of_open(read_one_or_more(tokens), "a token"), self._open_ready()[0]
         if not all(sequence._state.unknown_positions for sequence in sequences):
             raise InvalidValueError("a ready sequence has no unknown token: resolve follows append_unknown")
         self._resolved = True
@@ -164,21 +166,19 @@ class Step:
         `InvalidValueError` for a count above the number of drafts, and `StateError` if a sequence has gone on since.
         """
         self._check_may_append()
-        sequences, ids = self._open_ready(), self._of_open(read_one_or_more(tokens), "a token")
+        step, lifecycle = self._open_step, self._lifecycle
+        sequences, batch = self._open_ready()
+        ids = array("I", self._of_open(read_one_or_more(tokens), "a token"))
         kept = self._of_open(_read_list("counts", counts), "a count")
-        rows = [] if drafts is None else self._of_open(_read_list("drafts", drafts), "drafts")
-        if not all(map(is_ordered, rows)):
-            raise InvalidTypeError(f"drafts needs a list of token ids for each ready sequence, not {describe(drafts)}")
-        new = list(map(read_tokens, rows))
-        planned = dict(zip(self.sequences, self.layout.seq_lens.tolist()))
-        lengths = [self._length_after(sequence, planned[sequence], count) for sequence, count in zip(sequences, kept)]
-        for length, following in zip(lengths, new):
-            check_length(length + 1 + len(following))
-        for sequence, length in zip(sequences, lengths):
-            if length < len(sequence._state.tokens):
-                sequence._state = self._lifecycle.truncate(sequence._state, length)
-        for state, following in zip(self._append(array("I", ids)).states, new):
-            state.append(following, draft=True)
+        rows = None if drafts is None else self._of_open(_read_list("drafts", drafts), "drafts")
+        verdict = Verdict(lifecycle, step, batch, kept, self.layout.seq_lens)
+        if rows is not None:
+            new, bounds = read_drafts(rows, verdict.lengths)
+        for at in verdict.drop_rejected():
+            sequences[at]._state = lifecycle.truncate(sequences[at]._state, verdict.lengths[at])
+        batch = self._append(ids)
+        if rows is not None:
+            batch.append_drafts(new, bounds)
 
     def commit(self) -> None:
         """Declare the step's KV written, which publishes the blocks that it filled.
@@ -249,41 +249,33 @@ class Step:
 
     def _append(self, ids: Ints) -> Batch:
         """Return those that got a token."""
-        step = self._open_step
-        batch = step.batch
-        if not batch.is_current or not len(ids) == len(self.ready) == len(batch.states):
+        batch = self._open_ready()[1]
+        if len(ids) != len(batch.states):
             ids = array("I", self._of_open(ids, "a token"))
-            batch = Batch(self._lifecycle.holders.rows, [sequence._state for sequence in self._open_ready()])
         self._appended = True
-        if self._lifecycle.key_lookahead:
-            for state in batch.states:
-                self._lifecycle.prepare_append(state)
-        step.append_sampled(batch, ids)
+        self._lifecycle.append_sampled(self._open_step, batch, ids)
         return batch
 
-    def _open_ready(self) -> list[Sequence]:
-        return [sequence for sequence in self.ready if not sequence._state.is_closed]
+    def _open_ready(self) -> tuple[list[Sequence], Batch]:
+        batch = self._open_step.batch
+        if batch.is_current and len(self.ready) == len(batch.states):
+            return self.ready, batch
+        sequences = [sequence for sequence in self.ready if not sequence._state.is_closed]
+        return sequences, Batch(self._lifecycle.holders.rows, [sequence._state for sequence in sequences])
 
-    def _of_open(self, items: Iterable[_Item], what: str) -> list[_Item]:
+    def _of_open(self, items: Collection[_Item], what: str) -> Collection[_Item]:
         """Take an item for each of `ready`, or for each that is open, and return those of the latter."""
-        items, is_open = list(items), [not sequence._state.is_closed for sequence in self.ready]
+        if self._open_step.batch.is_current and len(items) == len(self.ready):
+            return items
+        is_open = [not sequence._state.is_closed for sequence in self.ready]
         if len(items) == len(is_open):
             return list(compress(items, is_open))
         if len(items) != sum(is_open):
             raise InvalidValueError(f"the step needs {what} for each of {len(is_open)} ready, not {len(items)}")
         return items
 
-    def _length_after(self, sequence: Sequence, planned_length: int, num_kept: int) -> int:
-        state, lifecycle = sequence._state, self._lifecycle
-        steps = lifecycle.open_steps.steps
-        is_in_later = any(state in later for later in steps[steps.index(self._open_step) + 1 :])
-        if len(state.tokens) > planned_length or is_in_later or state in lifecycle.holders.added:
-            raise StateError("a sequence has more tokens, or is in a later step: use its truncate and resolve instead")
-        num_drafts = state.count_drafts_before(len(state.tokens))
-        return len(state.tokens) - num_drafts + check_int("a count of accepted drafts", num_kept, 0, num_drafts)
-
 
 def _read_list(name: str, items: Any) -> list[Any]:
-    if not is_ordered(items):
+    if type(items) is not list and not is_ordered(items):
         raise InvalidTypeError(f"{name} needs an entry for each ready sequence, not {describe(items)}")
     return list(items.tolist() if hasattr(items, "tolist") else items)

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, check_type, describe
+from prefixkv.core.arrays.ints import as_numpy
 from prefixkv.core.manager import MAX_BLOCK_SIZE
-from prefixkv.core.values.arrays import as_numpy
 from prefixkv.core.values.tokens import MAX_TOKENS, read_tokens
 from prefixkv.errors import InvalidValueError, PrefixKVError
 from prefixkv.replay._lines import read_lines

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from array import array
+from typing import Final
+
 import numpy as np
 
-from prefixkv.core.values.arrays import Ints, Numbers, add, as_ints, count_below, fill, subtract
+from prefixkv.core.arrays.ints import Ints, as_ints, as_numpy
+from prefixkv.core.arrays.loops import add, subtract
 
-PUBLISHED = 1
-HOLD = 2
+PUBLISHED: Final = 1
+HOLD: Final = 2
 
 
 class Allocator:
@@ -21,7 +25,7 @@ class Allocator:
         self.num_blocks = self.num_free = num_blocks
         self.num_held = 0
         self.free = as_ints(np.arange(num_blocks, dtype=np.int32))  # A stack, `num_free` deep.
-        self.ref_counts: Numbers = np.zeros(num_blocks, np.int32).data
+        self.ref_counts: Ints = array("i", (0,)) * num_blocks
 
     @property
     def num_available(self) -> int:
@@ -33,38 +37,33 @@ class Allocator:
         self.num_free -= count
         self.num_held += count
         blocks = self.free[self.num_free : self.num_free + count]
-        fill(self.ref_counts, blocks, HOLD)
+        add(self.ref_counts, blocks, HOLD, 0)
         return blocks
 
     def hold(self, blocks: Ints) -> None:
-        self.num_held += add(self.ref_counts, blocks, HOLD, limit=HOLD)
+        self.num_held += add(self.ref_counts, blocks, HOLD, HOLD)
 
     def release(self, blocks: Ints) -> None:
-        num_unheld, unused = subtract(self.ref_counts, blocks, HOLD)
+        num_unheld, self.num_free = subtract(self.ref_counts, blocks, HOLD, self.free, self.num_free)
         self.num_held -= num_unheld
-        self._free(unused)
 
     def publish(self, blocks: Ints) -> None:
-        add(self.ref_counts, blocks, PUBLISHED)
+        add(self.ref_counts, blocks, PUBLISHED, 0)
 
     def unpublish(self, blocks: Ints) -> None:
-        self._free(subtract(self.ref_counts, blocks, PUBLISHED)[1])
+        self.num_free = subtract(self.ref_counts, blocks, PUBLISHED, self.free, self.num_free)[1]
 
     def count_unheld(self, blocks: Ints) -> int:
-        return count_below(self.ref_counts, blocks, HOLD)
+        return add(self.ref_counts, blocks, 0, HOLD)
 
     def count_held_only_by(self, holds: list[Ints]) -> int:
         """Count the blocks that nothing would hold after a `release` of each of `holds`, which may repeat a block."""
         ids, counts = np.unique(np.frombuffer(b"".join(holds), np.int32), return_counts=True)
-        return int(np.count_nonzero(self.ref_counts.obj[ids] // HOLD <= counts))
+        return int(np.count_nonzero(as_numpy(self.ref_counts)[ids] // HOLD <= counts))
 
     def any_published(self, blocks: Ints) -> bool:
         return any(self.ref_counts[block] & PUBLISHED for block in blocks)
 
     def may_write(self, block: int, num_holders: int = 1) -> bool:
         """Whether `block` is unpublished and has just so many holders."""
-        return bool(self.ref_counts[block] == num_holders * HOLD)
-
-    def _free(self, blocks: Ints) -> None:
-        self.free[self.num_free : self.num_free + len(blocks)] = blocks
-        self.num_free += len(blocks)
+        return self.ref_counts[block] == num_holders * HOLD

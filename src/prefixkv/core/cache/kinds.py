@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from prefixkv._checks import check_int, check_type, describe, is_ordered
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 MAX_GROUPS = 256
-NEVER = 2**62  # A position that no sequence reaches.
+NEVER: Final = 2**61  # A position that no sequence reaches. Compiled code is slow on ints that are twice as large.
 
 
 class GroupKind(ABC):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from array import array
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,17 +12,22 @@ from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.values.content import Content, outside_atomic
 
 
-class PrefixMatch(NamedTuple):
-    num_tokens: int
-    """The hit: the tokens that need not be computed."""
-    table: BlockTable
-    """Their blocks, with holes for those that are passed."""
-    node: Node | None
-    """The node in which the comparison ended, or `None` if nothing is published in the scope."""
-    num_equal_columns: int
-    """The hit is shorter than these if there is no resume point there, or an atomic span would be cut."""
-    point: ResumePoint | None = None
-    """With recurrent state, the point at which the hit ends."""
+class PrefixMatch:
+    __slots__ = ("node", "num_equal_columns", "num_tokens", "point", "table")
+
+    def __init__(
+        self, num_tokens: int, table: BlockTable, node: Node | None, column: int, point: ResumePoint | None = None
+    ) -> None:
+        self.num_tokens = num_tokens
+        """The hit: the tokens that need not be computed."""
+        self.table = table
+        """Their blocks, with holes for those that are passed."""
+        self.node = node
+        """The node in which the comparison ended, or `None` if nothing is published in the scope."""
+        self.num_equal_columns = column
+        """The hit is shorter than these if there is no resume point there, or an atomic span would be cut."""
+        self.point = point
+        """With recurrent state, the point at which the hit ends."""
 
 
 def match_prefix(tree: RadixTree, content: Content, max_tokens: int, partial: bool) -> PrefixMatch:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, Final
 
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.cache.table import BlockTable
-from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import Content, Scope, Span, Spans
 
 _NO_CHILDREN: Final[dict[bytes, Node]] = {}  # Most nodes are leaves, so they share this one, which stays empty.

@@ -8,14 +8,16 @@ Window(20)    HOLE      4         5
 from __future__ import annotations
 
 from array import array
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.arrays.ints import Ints, as_numpy
+from prefixkv.core.arrays.loops import without
 from prefixkv.core.cache.groups import Groups
-from prefixkv.core.values.arrays import Ints, as_numpy, without
 
-HOLE = -1
+HOLE: Final = -1
 """Stands in a table for a block that is gone."""
 
 Change = tuple["BlockTable", int, int]

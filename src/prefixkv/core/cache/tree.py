@@ -13,13 +13,13 @@ from operator import attrgetter
 
 import numpy as np
 
+from prefixkv.core.arrays.ints import Ints, as_ints, as_numpy
 from prefixkv.core.cache.allocator import PUBLISHED, Allocator
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.listener import CacheListener
 from prefixkv.core.cache.node import Node, ResumePoint
 from prefixkv.core.cache.policy import EvictionPolicy, ServedRequest
 from prefixkv.core.cache.table import HOLE, BlockTable
-from prefixkv.core.values.arrays import Ints, as_ints
 from prefixkv.core.values.content import Content, Dependency, Scope, spans_within
 
 
@@ -187,7 +187,7 @@ class RadixTree:
         """
         matrix = node.table.matrix()[first - node.start_column : end - node.start_column]
         ids = matrix.take(groups, axis=1)
-        columns, places = ((self.allocator.ref_counts.obj[ids] == PUBLISHED) & (ids != HOLE)).nonzero()
+        columns, places = ((as_numpy(self.allocator.ref_counts)[ids] == PUBLISHED) & (ids != HOLE)).nonzero()
         rest = first + columns.item(max_blocks) if len(columns) > max_blocks else end
         if len(columns):
             cells = columns[:max_blocks], np.take(groups, places[:max_blocks])

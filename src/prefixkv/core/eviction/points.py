@@ -13,6 +13,7 @@ import heapq
 from collections import OrderedDict
 from itertools import count
 
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.cache.listener import CacheListener
 from prefixkv.core.cache.node import Node, Reason, ResumePoint
 from prefixkv.core.cache.tree import RadixTree
@@ -20,7 +21,6 @@ from prefixkv.core.eviction.leases import Leases
 from prefixkv.core.eviction.margin import Margin
 from prefixkv.core.eviction.passed import PassedBlocks
 from prefixkv.core.eviction.queue import WaitQueue
-from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import Content
 
 _EARLIER_TURNS_SHARE, _MIN_EARLIER_TURNS = 1 / 256, 4

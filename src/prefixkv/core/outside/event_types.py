@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from prefixkv.core.values.arrays import Ints
+from prefixkv.core.arrays.ints import Ints
 
 Tier = Literal["pool", "host"]
 

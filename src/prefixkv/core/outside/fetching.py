@@ -16,6 +16,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.arrays.ints import Ints, as_ints
+from prefixkv.core.arrays.loops import without
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Reason
 from prefixkv.core.cache.table import HOLE, BlockTable
@@ -29,7 +31,6 @@ from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.open_steps import Claims
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Ints, as_ints, without
 
 _MAX_FETCHES = 256
 _MAX_TRIES = 3

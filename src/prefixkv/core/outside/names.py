@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.arrays.ints import Ints, as_numpy
 from prefixkv.core.cache.node import ResumePoint
 from prefixkv.core.cache.table import HOLE
 from prefixkv.core.outside.tier_keys import Tags
-from prefixkv.core.values.arrays import Ints, as_numpy
 
 Ids = NDArray[np.int32]
 

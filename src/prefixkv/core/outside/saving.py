@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.arrays.ints import Ints, as_ints, as_numpy
 from prefixkv.core.cache.listener import CacheListener
 from prefixkv.core.cache.node import Node, Reason, ResumePoint
 from prefixkv.core.cache.table import HOLE, BlockTable
@@ -18,7 +19,6 @@ from prefixkv.core.outside.tier_keys import Cells, checkpoint_cells, name_blocks
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Ints, as_ints, as_numpy
 from prefixkv.core.values.content import Content
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from array import array
-from typing import NamedTuple
 
 from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.matching import PrefixMatch, match_prefix
@@ -13,14 +12,17 @@ from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.values.content import Content
 
 
-class AdmissionCost(NamedTuple):
-    match: PrefixMatch
-    unheld_blocks: int
-    """The blocks of the match, and of its checkpoint, that nothing holds yet."""
-    blocks_at_once: int
-    """How many more blocks would be held if all the rest were computed in one step."""
-    peak_blocks: int
-    """The same for the smallest steps. It is lower only if a checkpoint or local blocks are released on the way."""
+class AdmissionCost:
+    __slots__ = ("blocks_at_once", "match", "peak_blocks", "unheld_blocks")
+
+    def __init__(self, match: PrefixMatch, unheld_blocks: int, blocks_at_once: int, peak_blocks: int) -> None:
+        self.match = match
+        self.unheld_blocks = unheld_blocks
+        """The blocks of the match, and of its checkpoint, that nothing holds yet."""
+        self.blocks_at_once = blocks_at_once
+        """How many more blocks would be held if all the rest were computed in one step."""
+        self.peak_blocks = peak_blocks
+        """The same for the smallest steps. It is lower only if a checkpoint or local blocks are released on the way."""
 
 
 def prompt_cost(tree: RadixTree, prompt: Content) -> AdmissionCost:

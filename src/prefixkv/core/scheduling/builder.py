@@ -5,12 +5,12 @@ Each `add` allocates at once, since the host reads the block ids. All that `remo
 
 from __future__ import annotations
 
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.eviction.evictor import Evictor
 from prefixkv.core.scheduling.admission import AdmissionCost, sequence_cost
 from prefixkv.core.scheduling.grants import Fetcher, Grants
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Ints
 
 
 class Builder(Grants):
@@ -28,7 +28,8 @@ class Builder(Grants):
         """Add it if it only goes on in blocks that are its own to write, as most do. Say whether it does."""
         rows, row = state.rows, state.row
         start = rows.num_planned[row]
-        if start < (end := start + count) <= rows.writable_end[row] and end <= len(state.tokens):
+        end, length = start + count, len(state.tokens)
+        if start < end <= rows.writable_end[row] and (end == length or (end < length and not state.drafts)):
             rows.num_planned[row], self.starts[state] = end, start
             return True
         return False

@@ -1,110 +1,134 @@
-"""Turns the sequences' own tables into a step's dense array, at a cost that does not grow with the context."""
+"""Turns the sequences' own tables into a step's dense array, at a cost that does not grow with its padding.
+
+The array's memory is kept from step to step. A row whose sequence is the same gets only its changes. From the first
+row whose sequence is another, the blocks are copied again, and what stood there is cleared.
+"""
 
 from __future__ import annotations
 
 import sys
+from array import array
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from prefixkv.core.arrays.ints import INT32, Ints
+from prefixkv.core.arrays.loops import copy_columns, copy_rows
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.table import Change
 from prefixkv.core.scheduling.batch import Batch
-from prefixkv.core.values.arrays import copy_transposed
 
 _COPY_BYTES = 2**18  # A step gets its own copy of an array up to this size. A larger one is lent, read-only.
-_EXACT_WIDTH = 256  # Wider arrays grow in strides, because each new width means a rebuild.
-_STRIDE = 64
-_MAX_BUFFERS = 4  # Of one batch: while a step still uses one, the next step needs another.
-_MAX_UNSEEN = 4096
+_EXACT_WIDTH = 256  # Wider arrays grow in strides, because each new width moves every row.
+_STRIDE: Final = 64
+_MAX_BUFFERS: Final = 16  # Pipeline stages need one each, and another while a step still uses that.
+_MAX_UNSEEN: Final = 4096
+_MAX_WASTE: Final = 16  # How many times as large as its array a buffer may be.
+_NO_IDS: Final = array("i")
 
 
 class _Buffer:
-    """The dense array of one batch, `[groups, sequences, width]`, and the changes that it has yet to see."""
+    """The dense array of a batch, `[groups, sequences, width]`, and the changes that it has yet to see."""
 
-    def __init__(self, batch: Batch, num_groups: int, width: int) -> None:
-        self.shape = (num_groups, len(batch.states), width)
+    def __init__(self, batch: Batch, capacity: int) -> None:
+        self.batch = batch
+        self.capacity = capacity
         self.unseen: list[Change] = []
-        self._batch = batch
-        self.flat = _build(batch, num_groups, width)
-        self._references = sys.getrefcount(self.flat)
+        self._memory = np.zeros(capacity, INT32)
+        self.dense = self._memory[:0].reshape(0, 0, 0)
+        self._width = 0
+        self._num_written: Ints = array("i")  # For each row, the columns that may not be 0.
+        self._num_references = self._count_references()
 
     def is_lent(self) -> bool:
         """Whether a step or the host still has a view of it, which must not change under them."""
-        return sys.getrefcount(self.flat) > self._references
+        return self._count_references() > self._num_references
 
-    def catch_up(self) -> None:
-        flat, shape, find = self.flat.data, self.shape, self._batch.list_indices_by_table.get
-        for table, first, end in self.unseen:
-            if (list_index := find(table)) is not None:
-                copy_transposed(flat, shape, list_index, table.ids, first, end)
+    def show(self, batch: Batch, num_groups: int, width: int) -> None:
+        """Make `dense` the array of `batch`."""
+        states, num_kept = batch.states, 0
+        if width != self._width or len(states) != len(self._num_written):
+            self._reshape(num_groups, len(states), width)
+        elif batch is self.batch:
+            num_kept = len(states)
+        else:
+            for old, new in zip(self.batch.states, states):
+                if old is not new:
+                    break
+                num_kept += 1
+        if num_kept:
+            self._patch(batch, num_groups, num_kept)
+        if num_kept < len(states):
+            copy_rows(self.dense, num_kept, [state.table.ids for state in states[num_kept:]], self._num_written)
+        self.batch = batch
         self.unseen.clear()
 
+    def _patch(self, batch: Batch, num_groups: int, num_rows: int) -> None:
+        for table, first, end in self.unseen:
+            if (row := batch.list_indices_by_table.get(table, num_rows)) < num_rows:
+                copy_columns(self.dense, row, table.ids, first // num_groups, -(-end // num_groups), self._num_written)
 
-def _build(batch: Batch, num_groups: int, width: int) -> NDArray[np.int32]:
-    """Return the tables of `batch` as a flat `[groups, sequences, width]` that owns its memory."""
-    stride = width * num_groups
-    dense = np.zeros(len(batch.states) * stride, np.int32)
-    with dense.data as flat:
-        for at, state in zip(range(0, len(dense), stride), batch.states):
-            ids = state.table.ids
-            if len(ids) > stride:  # It has kept blocks for later.
-                ids = ids[:stride]
-            flat[at : at + len(ids)] = ids
-    if num_groups > 1:
-        dense = dense.reshape(-1, num_groups).T.flatten()
-    return np.maximum(dense, 0, out=dense)
+    def _reshape(self, num_groups: int, height: int, width: int) -> None:
+        if self.dense.nbytes <= _COPY_BYTES:
+            self.dense.fill(0)
+        else:
+            copy_rows(self.dense, 0, [_NO_IDS] * len(self._num_written), self._num_written)
+        self.dense = self._memory[: num_groups * height * width].reshape(num_groups, height, width)
+        self._width, self._num_written = width, array("i", (0,)) * height
+
+    def _count_references(self) -> int:
+        return sys.getrefcount(self._memory)
 
 
 class DenseTables:
-    """When a recent batch comes again, its array is patched with the tables' `changes`, and not rebuilt."""
-
     def __init__(self, groups: Groups, changes: list[Change]) -> None:
         self._groups = groups
         self._changes = changes
-        self._buffers: dict[Batch, list[_Buffer]] = {}
+        self._buffers: list[_Buffer] = []  # The one that was used longest ago first.
 
     def snapshot(self, batch: Batch, max_length: int) -> NDArray[np.int32]:
         """Return the tables of `batch` as `[groups, sequences, width]`. They cover `max_length` positions."""
-        groups = self._groups
+        groups, height = self._groups, len(batch.states)
         width = groups.count_columns(max_length)
         if self._changes:
             if self._buffers:
                 self._hand_out_changes()
             self._changes.clear()
-        if not groups.count:
-            return np.empty((0, len(batch.states), 0), np.int32)
-        if len(batch.states) == 1 and groups.count == 1 and not groups.local and width * 4 <= _COPY_BYTES:
-            return np.ndarray((1, 1, width), np.int32, batch.states[0].table.ids[:])
+        if not groups.count or not height:
+            return np.empty((groups.count, height, 0), INT32)
+        if height == 1 and groups.count == 1 and not groups.local and width * 4 <= _COPY_BYTES:
+            return np.ndarray((1, 1, width), INT32, batch.states[0].table.ids[:])
         if width > _EXACT_WIDTH:
             width += -width % _STRIDE
-        tables = self._current_array(batch, width)
-        if tables.nbytes <= _COPY_BYTES:
-            return tables.copy()
+        buffer = self._take_buffer(batch, size := groups.count * height * width)
+        buffer.show(batch, groups.count, width)
+        self._buffers.append(buffer)
+        if size * 4 <= _COPY_BYTES:
+            return buffer.dense.copy()
+        tables = buffer.dense.view()
         tables.flags.writeable = False
         return tables
 
     def _hand_out_changes(self) -> None:
-        for batch, buffers in list(self._buffers.items()):
-            for buffer in buffers:
-                buffer.unseen += self._changes
-            buffers[:] = [buffer for buffer in buffers if len(buffer.unseen) < _MAX_UNSEEN]
-            if not buffers or not batch.is_current:
-                del self._buffers[batch]
+        for buffer in self._buffers[:]:
+            buffer.unseen += self._changes
+            if len(buffer.unseen) > _MAX_UNSEEN:
+                self._buffers.remove(buffer)
 
-    def _current_array(self, batch: Batch, width: int) -> NDArray[np.int32]:
-        """Use the free buffer that was used longest ago, so that none falls ever further behind."""
-        buffers = self._buffers.get(batch)
-        if not buffers or buffers[0].shape[2] != width:
-            self._buffers = {other: kept for other, kept in self._buffers.items() if other.is_current}
-            buffers = self._buffers[batch] = []
-        for buffer in buffers:
-            if not buffer.is_lent():
-                buffers.remove(buffer)
-                buffer.catch_up()
-                break
-        else:
-            buffer = _Buffer(batch, self._groups.count, width)
-            del buffers[: 1 - _MAX_BUFFERS]
-        buffers.append(buffer)
-        return buffer.flat.reshape(buffer.shape)
+    def _take_buffer(self, batch: Batch, size: int) -> _Buffer:
+        """Prefer its own, then that of a batch which it follows. Take the oldest, or that would fall ever behind."""
+        best: _Buffer | None = None
+        for buffer in self._buffers:
+            if size <= buffer.capacity <= _MAX_WASTE * max(size, _COPY_BYTES // 4) and not buffer.is_lent():
+                if buffer.batch is batch:
+                    best = buffer
+                    break
+                if best is None and (not buffer.batch.is_current or batch.has(buffer.batch.states[0])):
+                    best = buffer
+        if best is not None:
+            self._buffers.remove(best)
+            return best
+        outgrown = [each for each in self._buffers if each.capacity < size and batch.has(each.batch.states[0])]
+        self._buffers = [each for each in self._buffers[1 - _MAX_BUFFERS :] if each not in outgrown]
+        return _Buffer(batch, size + size // 2)

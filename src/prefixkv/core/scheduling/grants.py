@@ -10,6 +10,7 @@ from array import array
 from collections.abc import Callable, Collection
 from typing import Protocol
 
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.eviction.evictor import Evictor, Need
@@ -21,7 +22,6 @@ from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.open_steps import Claims, CopyOnWrite, OpenStep
 from prefixkv.core.scheduling.placement import Placement
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Ints
 
 
 class Fetcher(Protocol):

@@ -5,13 +5,14 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 import xxhash
 
+from prefixkv.core.arrays.ints import Ints, as_ints
+from prefixkv.core.arrays.loops import without
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE, BlockTable, Change
 from prefixkv.core.cache.tree import RadixTree
@@ -20,29 +21,34 @@ from prefixkv.core.eviction.queue import WaitQueue
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.scheduling.rows import Rows
 from prefixkv.core.stats import Counters
-from prefixkv.core.values.arrays import Ints, as_ints, without
 from prefixkv.core.values.content import Content
 from prefixkv.core.values.hashing import root_hash
 
 
-@dataclass(slots=True)
 class Holders:
     """All of a manager's holders, and the parts that they have in common."""
 
-    tree: RadixTree
-    queue: WaitQueue
-    points: ResumePoints | None  # `None` if a hit can end at any block.
-    counters: Counters
-    use_cache: bool
-    stable_ids: bool
-    defer_release: Callable[[Any, Ints], bool]  # `OpenSteps.defer`.
-    all: dict[BlockHolder, None] = field(default_factory=dict)
-    rows: Rows = field(default_factory=Rows)
-    table_changes: list[Change] = field(default_factory=list)
-    added: Container[BlockHolder] = ()
-    """Those in the open builder. The host may have read their ids, which must then stay as with `stable_ids`."""
-    duplicates: dict[BlockHolder, int] = field(default_factory=dict)
-    """Those who kept their own copy of a published block, and the first column of one."""
+    def __init__(
+        self,
+        tree: RadixTree,
+        queue: WaitQueue,
+        points: ResumePoints | None,
+        counters: Counters,
+        use_cache: bool,
+        stable_ids: bool,
+        defer_release: Callable[[Any, Ints], bool],
+    ) -> None:
+        self.tree, self.queue, self.counters = tree, queue, counters
+        self.points = points  # `None` if a hit can end at any block.
+        self.use_cache, self.stable_ids = use_cache, stable_ids
+        self.defer_release = defer_release  # `OpenSteps.defer`.
+        self.all: dict[BlockHolder, None] = {}
+        self.rows = Rows()
+        self.table_changes: list[Change] = []
+        self.added: Container[BlockHolder] = ()
+        """Those in the open builder. The host may have read their ids, which must then stay as with `stable_ids`."""
+        self.duplicates: dict[BlockHolder, int] = {}
+        """Those who kept their own copy of a published block, and the first column of one."""
 
     def unlock_duplicates(self) -> bool:
         """Make evictable what one holder locks without holding it, and say whether there was such a holder."""
@@ -248,9 +254,9 @@ class BlockHolder(Content):
     def num_matched(self) -> int:
         return max(self.num_cached, self.request.num_matched)
 
-    def hashes(self, ends: Sequence[int], start: int = 0, parent: int | None = None) -> list[int]:
-        seed = root_hash("", self.scope) if parent is None else parent
-        pieces = pairwise([start, *ends[: bisect_right(ends, self.num_keyed)]])
+    def hashes(self, ends: Sequence[int], start: SupportsInt = 0, parent: SupportsInt | None = None) -> list[int]:
+        seed = root_hash("", self.scope) if parent is None else int(parent)
+        pieces = pairwise(map(int, [start, *ends[: bisect_right(ends, self.num_keyed)]]))
         if not self.is_plain:
             return [seed := xxhash.xxh3_64_intdigest(self.key(first, last), seed) for first, last in pieces]
         with memoryview(self.tokens) as view:

@@ -14,12 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, describe, is_ordered
+from prefixkv.core.arrays.step_loops import find_slots
 from prefixkv.core.cache.kinds import Kinds, Windows, as_windows, kind_of
 from prefixkv.core.scheduling.sharing import SharedPrefixes, find_shared_prefixes
-from prefixkv.core.values.arrays import Indices
 from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 _FEW_ENTRIES = 256  # Tables up to this size are pickled as they are.
+
+Indices = NDArray[np.intp]
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,7 @@ class Layout:
     """The work on recurrent states to run before the forward."""
     lookahead: int = 0
     """How many slots each sequence has in the tables after its tokens."""
-    _sent_and_released: NDArray[np.int64] | None = None  # `[2, S]`: each sequence's `Rows.worker_fields`.
+    _sent_and_released: NDArray[np.int64] | None = None  # `[2, S]`: `num_sent` and `released_position`.
 
     @property
     def num_groups(self) -> int:
@@ -98,22 +100,9 @@ class Layout:
 
     def slots(self, group: int = 0) -> NDArray[np.int64]:
         """`[T]`: where to write each token's K and V, as `block * block_size + offset`."""
-        tables, positions, size = self.block_tables(group), self.positions, self.block_size
-        count, width = tables.shape
-        if count == 1:
-            column, offset = divmod(positions.item(0), size)
-            if offset + len(positions) <= size:
-                first = tables.item(column) * size + offset
-                return np.arange(first, first + len(positions), dtype=np.int64)
-            return _all_slots(tables[0, column:], size)[offset : offset + len(positions)]
-        columns = positions // size
-        rows: NDArray[np.int64] = np.arange(0, count * width, width or 1, dtype=np.int64)
-        if len(positions) > count:
-            rows = rows.repeat(self.query_start[1:] - self.query_start[:-1])
-        slots: NDArray[np.int64] = tables.take(rows + columns).astype(np.int64)
-        slots -= columns
-        slots *= size
-        slots += positions
+        slots: NDArray[np.int64] = find_slots(
+            self.block_tables(group), self.positions, self.query_start, self.block_size
+        )
         return slots
 
     def lookahead_slots(self, group: int = 0) -> NDArray[np.int64]:
@@ -243,21 +232,3 @@ def layout_class(kinds: Kinds) -> tuple[type[Layout], Windows]:
     with suppress(StateError):
         return Layout, as_windows(kinds)
     return _LayoutWithoutWindows, ()
-
-
-def _all_slots(blocks: NDArray[np.int32], size: int) -> NDArray[np.int64]:
-    """List every slot of `blocks`. numpy is slow on short rows, so the offsets are added over many blocks at once."""
-    slots = blocks.astype(np.int64)
-    slots *= size
-    # Repeating copies one item at a time, so make the items four times as wide first.
-    slots = slots.repeat(size) if size % 4 else slots.repeat(4).reshape(-1, 4).repeat(size // 4, 0).ravel()
-    offsets = _offsets(size)
-    for at in range(0, len(slots), len(offsets)):
-        row = slots[at : at + len(offsets)]
-        row += offsets[: len(row)]
-    return slots
-
-
-@lru_cache(8)
-def _offsets(size: int) -> NDArray[np.int64]:
-    return np.arange(max(1, 2**13 // size) * size, dtype=np.int64) % size

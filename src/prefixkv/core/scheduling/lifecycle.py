@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import deque
 from typing import Protocol
 
+from prefixkv.core.arrays.ints import Ints, longs_as_numpy
 from prefixkv.core.scheduling.batch import Batch, RecentBatches
 from prefixkv.core.scheduling.holder import Holders
 from prefixkv.core.scheduling.indices import Indices
 from prefixkv.core.scheduling.open_steps import OpenStep, OpenSteps
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.scheduling.working_states import WorkingStates
-from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import outside_atomic
 
 
@@ -45,18 +45,15 @@ class Lifecycle:
         self.states: WorkingStates | None = None
         if holders.tree.groups.recurrent and holders.points and self.indices:
             self.states = WorkingStates(holders.points, self.indices, holders.counters, self.lost)
-        self.batches = RecentBatches()
+        self.batches = RecentBatches(holders)
         self._allocator = holders.tree.allocator
         # What the host dropped without ending it. The garbage collector fills these, on any thread.
         self.abandoned: deque[SequenceState] = deque()
         self.abandoned_steps: deque[OpenStep] = deque()
 
-    def batch_of(self, states: list[SequenceState]) -> Batch:
-        return self.batches.find(states) or self.batches.remember(Batch(self.holders.rows, states))
-
     def set_lookahead(self, lookahead: int) -> None:
         if lookahead > self.lookahead:
-            self.holders.rows.writable_end.obj.fill(-1)
+            longs_as_numpy(self.holders.rows.writable_end).fill(-1)
         self.lookahead = lookahead
 
     def commit(self, step: OpenStep) -> None:
@@ -93,6 +90,12 @@ class Lifecycle:
         if self.key_lookahead and tokens:
             self.prepare_append(state)
         state.append(tokens, draft, unknown)
+
+    def append_sampled(self, step: OpenStep, batch: Batch, tokens: Ints) -> None:
+        if self.key_lookahead:
+            for state in batch.states:
+                self.prepare_append(state)
+        step.append_sampled(batch, tokens)
 
     def prepare_append(self, state: SequenceState) -> None:
         """With a key look-ahead, a position that was committed and has no token after it is computed again."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from prefixkv.core.arrays.ints import Ints, Longs
 from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.scheduling.batch import Batch
 from prefixkv.core.scheduling.holder import BlockHolder
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.scheduling.working_states import StepStates
-from prefixkv.core.values.arrays import Ints, Positions
 from prefixkv.core.values.content import Content
 
 
@@ -61,14 +61,15 @@ class OpenStep:
 
     __slots__ = (
         "_appended", "_lengths", "admitted", "batch", "claims", "columns_before", "copies", "ends", "forks", "origins",
-        "starts", "states", "status",
+        "ready", "starts", "states", "status",
     )  # fmt: skip
 
-    def __init__(self, batch: Batch, starts: Positions, ends: Positions) -> None:
+    def __init__(self, batch: Batch, starts: Longs, ends: Longs) -> None:
         self.batch = batch
         self.starts = starts
         self.ends = ends
         self.status = "open"
+        self.ready: list[bool] | None = None  # Who has its last token in it, unless all do.
         self.admitted: dict[SequenceState, int] = {}  # Those that held nothing before, with their lengths.
         self.copies: dict[SequenceState, CopyOnWrite] = {}
         self.forks: dict[SequenceState, Range] = {}  # Those made since it was planned, which share its outcome.
@@ -76,20 +77,23 @@ class OpenStep:
         self.columns_before: dict[SequenceState, int] | None = None  # With `stable_ids`, of those that it has grown.
         self.claims: Claims | None = None
         self.states: StepStates | None = None
-        self._appended: tuple[Batch, Positions] | None = None
+        self._appended: tuple[Batch, Longs] | None = None
         self._lengths: dict[SequenceState, int] = {}
 
     def __contains__(self, holder: BlockHolder) -> bool:
         return holder in self.batch.list_indices or holder in self.forks
 
+    def has_any(self, states: list[SequenceState]) -> bool:
+        return not (self.batch.list_indices.keys().isdisjoint(states) and self.forks.keys().isdisjoint(states))
+
     def range_of(self, state: SequenceState) -> Range:
         if state in self.forks:
             return self.forks[state]
         list_index = self.batch.list_indices[state]
-        return self.starts.item(list_index), self.ends.item(list_index)
+        return self.starts[list_index], self.ends[list_index]
 
     def ranges(self) -> Iterator[tuple[SequenceState, Range]]:
-        yield from zip(self.batch.states, zip(self.starts.tolist(), self.ends.tolist()))
+        yield from zip(self.batch.states, zip(self.starts, self.ends))
         yield from self.forks.items()
 
     def copy_pairs(self) -> list[tuple[int, int]]:
@@ -103,7 +107,8 @@ class OpenStep:
     def clip(self, state: SequenceState, length: int) -> None:
         """Forget this step's part in the KV of `state` from position `length` on."""
         if state in self:
-            start, end = (min(position, length) for position in self.range_of(state))
+            start, end = self.range_of(state)
+            start, end = min(start, length), min(end, length)
             if state in self.forks:
                 self.forks[state] = start, end
             else:
@@ -139,16 +144,17 @@ class OpenStep:
         """Return what an abort cuts each sequence back to. It is built late, because most steps commit undisturbed."""
         if self._appended is not None:
             (batch, lengths), self._appended = self._appended, None
-            self._lengths = dict(zip(batch.states, lengths.tolist()))
+            self._lengths = dict(zip(batch.states, lengths))
         return self._lengths
 
 
-class Deferred(NamedTuple):
+class Deferred:
     """A release that waits for `steps` to end: of `blocks` that `state` gave up, or (`None`) of the closed `state`."""
 
-    steps: list[OpenStep]
-    state: SequenceState
-    blocks: Ints | None
+    __slots__ = ("blocks", "state", "steps")
+
+    def __init__(self, steps: list[OpenStep], state: SequenceState, blocks: Ints | None) -> None:
+        self.steps, self.state, self.blocks = steps, state, blocks
 
 
 class OpenSteps:
@@ -172,4 +178,9 @@ class OpenSteps:
 
     def with_predecessors(self, state: SequenceState) -> list[SequenceState]:
         """List the states that its request had before preemptions and that are still in open steps, then `state`."""
-        return [*(old for _, old, blocks in self.deferred if blocks is None and old.request is state.request), state]
+        closed = self.closed() if state.request.was_preempted else []
+        return [old for old in closed if old.request is state.request] + [state]
+
+    def closed(self) -> list[SequenceState]:
+        """List the states that are closed, and hold their blocks until these steps end."""
+        return [entry.state for entry in self.deferred if entry.blocks is None]

@@ -12,6 +12,7 @@ from __future__ import annotations
 from copy import copy
 from itertools import islice, takewhile
 
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Node, Reason, ResumePoint
@@ -19,7 +20,6 @@ from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.eviction import margin
 from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.scheduling.holder import BlockHolder
-from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.compiling import mypyc_attr
 
 _REPLY_TOKENS = 192  # Between a reply's checkpoints. It is under 256, since drafts can jump over a boundary.

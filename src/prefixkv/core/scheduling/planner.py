@@ -1,14 +1,18 @@
 """`Plan`: our policy for who runs and how far.
 
-A sequence that decodes into a block of its own needs no decision, and is found by vector operations. Python code
+A sequence that decodes into a block of its own needs no decision, and is found by `find_decodes`. The walk
 sees only the others. Blocks are counted during the walk and allocated at its end, so that making room for one sequence
 never evicts what a later one hits. The walk ends at the last sequence that can run, however long the queue behind it.
 """
 
 from __future__ import annotations
 
-from itertools import chain
+from bisect import bisect_right
 
+import numpy as np
+
+from prefixkv.core.arrays.ints import Ints, Longs, longs_as_numpy
+from prefixkv.core.arrays.loops import take
 from prefixkv.core.cache.groups import Range
 from prefixkv.core.eviction.evictor import Evictor
 from prefixkv.core.scheduling.admission import AdmissionCost, count_still_needed, least_end, sequence_cost
@@ -20,17 +24,25 @@ from prefixkv.core.scheduling.open_steps import Claims
 from prefixkv.core.scheduling.placement import Placement
 from prefixkv.core.scheduling.preemption import Preemption, count_headroom
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Ints, Positions
 
 
 class Plan(Grants):
-    """One walk over a batch, after which the sequence at list index i has the positions [starts[i], ends[i])."""
+    """One walk over a batch, after which a list index i below `num_walked` has the positions [starts[i], ends[i])."""
 
     def __init__(
-        self, lifecycle: Lifecycle, evictor: Evictor, fetcher: Fetcher | None, batch: Batch, budget: int, preempts: bool
+        self,
+        lifecycle: Lifecycle,
+        evictor: Evictor,
+        fetcher: Fetcher | None,
+        batch: Batch,
+        starts: Longs,
+        ends: Longs,
+        budget: int,
+        preempts: bool,
     ) -> None:
         Grants.__init__(self, lifecycle, evictor, fetcher)
-        self._batch = batch
+        self._batch, self.starts, self.ends = batch, starts, ends
+        self._stop = len(starts)  # Nobody from this list index on can run.
         self._budget = self._full_budget = budget  # In tokens.
         self._preempts = preempts
         self._preemption: Preemption | None = None  # Made when a sequence first lacks blocks.
@@ -38,73 +50,91 @@ class Plan(Grants):
         self._is_full = False  # Whether no more are admitted.
         self._arrivals: dict[int, int] = {}  # By list index, the blocks needed by those whose load has just arrived.
         self._num_awaited_indices = 0
-        self.num_running = 0
-        self.prefills: list[int] = []  # Those that run, but not as a plain decode of their last token.
+        self.num_running = self.num_walked = 0
         self.starved: list[int] = []  # Those that lack blocks.
         self.waiting: list[int] = []  # Those that wait for work that is under way.
         self.preempted: dict[int, SequenceState] = {}  # By list index, the state that each victim goes on with.
 
-    def walk(self, starts: Positions, ends: Positions, undecided: list[int], caps: list[int] | None, stop: int) -> None:
-        """Decide on the list indices `undecided`. The rest decode one token while the budget lasts, up to `stop`."""
-        self.starts, self.ends, self._stop = starts, ends, stop
-        rows, size, num_groups = self._lifecycle.holders.rows, self._groups.block_size, self._groups.count
-        states, growth, cursor, lookahead = self._batch.states, self._growth, 0, self._lookahead
-        receivers = self._batch.find(self._lifecycle.receivers) if self._lifecycle.receivers else None
-        if receivers:
-            starts[receivers] = ends[receivers] = 0  # As if they held nothing, so that none is taken as a victim.
-        if unstarted := self._lifecycle.unstarted:
-            for state in [state for state in unstarted if state.num_computed]:
-                del unstarted[state]
-            at_zero = [at for at in self._batch.find(unstarted) if not starts[at]]
-            starts[at_zero] = ends[at_zero] = 1  # As if they held a token, since they do hold blocks.
-        if self._fetcher:
-            self._note_arrivals(self._fetcher, caps)
-        for at in chain(undecided, (len(states),)):
-            num_decoding = at - cursor
-            if num_decoding >= self._budget or at >= self._stop:
-                num_decoding = max(0, min(num_decoding, self._stop - cursor, self._budget))
-                self.num_running += num_decoding
-                if cursor + num_decoding < len(states):
-                    ends[cursor + num_decoding :] = starts[cursor + num_decoding :]
+    def walk(self, bounds: Longs, undecided: bytearray, caps: list[int] | None) -> None:
+        """Decide on the `undecided`. The rest decode while the budget lasts: `bounds` sums up their tokens."""
+        states, cursor = self._batch.states, 0
+        receivers = self._prepare(caps)
+        while True:
+            at = undecided.find(1, cursor, self._stop)
+            if at < 0:
+                at = cursor if cursor > self._stop else self._stop
+            if at > cursor:
+                if (num_tokens := bounds[at] - bounds[cursor]) > self._budget:
+                    at = bisect_right(bounds, bounds[cursor] + max(0, self._budget), cursor, at) - 1
+                    num_tokens, self.ends[at] = bounds[at] - bounds[cursor], self.starts[at]
+                self._budget -= num_tokens
+                self.num_running += at - cursor
+            if at >= self._stop or self._budget <= 0:
                 break
-            self._budget -= num_decoding
-            self.num_running += num_decoding
             cursor, state = at + 1, states[at]
-            if self._is_full and not state.is_admitted and at not in self._arrivals:
-                continue
-            row, cap = state.row, self._budget if caps is None else min(caps[at], self._budget)
-            start = rows.num_planned[row]
-            if (
-                rows.writable_end[row] == start == len(state.tokens) - 1
-                and len(state.table.ids) * size == start * num_groups
-                and cap
-                and not lookahead
-                and self._available >= num_groups
-            ):
-                # It decodes into a new column. This is one sequence in every `block_size`, so it is kept short.
-                growth.append((state, num_groups))
-                if self._checkpointing:
-                    self._checkpointing.run(state, start, start + 1)
-                state.decode_into_new_column(start + size)
-                ends[at] = start + 1
-                self._available -= num_groups
-                self._budget -= 1
-                self.num_running += 1
-            elif start < len(state.tokens):
-                if not cap or state.is_receiving:
-                    pass
-                elif state in self._lifecycle.lost:
-                    self.waiting.append(at)
-                elif self._indices and not (state.num_to_receive or self._find_index(at, state)):
-                    pass
-                elif state.is_admitted:
-                    self._continue(at, state, start, cap, state.unsplittable_ranges())
-                else:
-                    self._admit(at, state, cap, state.unsplittable_ranges())
-                if state.is_admitted and not state.is_closed and rows.num_planned[row] < len(state.tokens):
-                    self._reserved += count_still_needed(state, lookahead)
+            cap = self._budget if caps is None else min(caps[at], self._budget)
+            if state.is_admitted:
+                if not self._decodes_into_new_column(at, state, cap):
+                    self._decide(at, state, cap)
+            elif not self._is_full or at in self._arrivals:
+                self._decide(at, state, cap)
+        self.num_walked = at
         if receivers:
             self.waiting = sorted(self.waiting + receivers)
+
+    def _prepare(self, caps: list[int] | None) -> list[int]:
+        """Return the list indices of those who wait for another engine's KV."""
+        lifecycle, starts, ends = self._lifecycle, self.starts, self.ends
+        if caps is not None and 0 in caps:
+            self._stop -= int((np.array(caps) == 0)[::-1].argmin())
+        receivers = self._batch.find(lifecycle.receivers) if lifecycle.receivers else []
+        for at in receivers:
+            starts[at] = ends[at] = 0  # As if they held nothing, so that none is taken as a victim.
+        if unstarted := lifecycle.unstarted:
+            for state in [state for state in unstarted if state.num_computed]:
+                del unstarted[state]
+            for at in self._batch.find(unstarted):
+                if not starts[at]:
+                    starts[at] = ends[at] = 1  # As if they held a token, since they do hold blocks.
+        if self._fetcher:
+            self._note_arrivals(self._fetcher, caps)
+        return receivers
+
+    def _decodes_into_new_column(self, at: int, state: SequenceState, cap: int) -> bool:
+        """Do what `_decide` would, if it only decodes. One sequence in every `block_size` does, so this is short."""
+        start, end, size = self.starts[at], len(state.tokens), self._groups.block_size
+        if state.rows.writable_end[state.row] < 0 or end - start > cap or not (start + 1 == end or state.is_decoding):
+            return False
+        end_column = (end + self._lookahead + size - 1) // size
+        num_new = end_column * self._groups.count - len(state.table.ids)
+        if not 0 <= num_new <= self._available or (self._checkpointing and self._lookahead):
+            return False
+        if num_new:
+            self._growth.append((state, num_new))
+        if self._checkpointing:
+            self._checkpointing.run(state, start, end)
+        state.decode_until(end_column * size - self._lookahead)
+        self.ends[at] = end
+        self._available -= num_new
+        self._budget -= end - start
+        self.num_running += 1
+        return True
+
+    def _decide(self, at: int, state: SequenceState, cap: int) -> None:
+        if (start := state.num_planned) == len(state.tokens):
+            return
+        if not cap or (state.num_to_receive and state.is_receiving):
+            pass
+        elif state in self._lifecycle.lost:
+            self.waiting.append(at)
+        elif self._indices and not (state.num_to_receive or self._find_index(at, state)):
+            pass
+        elif state.is_admitted:
+            self._continue(at, state, start, cap, state.unsplittable_ranges())
+        else:
+            self._admit(at, state, cap, state.unsplittable_ranges())
+        if state.is_admitted and not state.is_closed and state.num_planned < len(state.tokens):
+            self._reserved += count_still_needed(state, self._lookahead)
 
     # A sequence that holds nothing
 
@@ -116,7 +146,7 @@ class Plan(Grants):
                 self._stop_admitting(at)
                 return
             if self._preempts and not is_first and at not in self._arrivals:
-                headroom = count_headroom(state, self.ends[:at])
+                headroom = count_headroom(state, longs_as_numpy(self.ends)[:at])
         while True:
             for_arrivals = self._count_kept_for_arrivals(at) if self._arrivals else 0
             spare = self._available - self._reserved - headroom - for_arrivals
@@ -299,17 +329,17 @@ class Plan(Grants):
         self._budget -= end - start
         self.num_running += 1
         self.starts[at], self.ends[at] = start, end
-        if start + 1 < len(state.tokens):
-            self.prefills.append(at)
 
     def _update_queue(self) -> None:
         batch, holders = self._batch, self._lifecycle.holders
         if self.preempted:
-            batch = self._lifecycle.batch_of(list(map(self.preempted.get, range(len(batch.states)), batch.states)))
+            batch = self._lifecycle.batches.of(list(map(self.preempted.get, range(len(batch.states)), batch.states)))
         if self.num_running == len(batch.states):
             holders.queue.update({}, None)
         else:
-            holders.queue.update(batch.list_indices, holders.rows.num_planned.obj[batch.row_numbers] == 0)
+            holders.queue.update(
+                batch.list_indices, longs_as_numpy(take(holders.rows.num_planned, batch.row_numbers)) == 0
+            )
 
     # Too few blocks or indices
 
@@ -320,8 +350,8 @@ class Plan(Grants):
             is_forced = not state.is_admitted and self._is_first()
             may_preempt = state.is_admitted or (is_forced and self._may_force_entry(state) and not state.awaits_ids)
             self._stop_admitting(at)
-            holding = (self.starts[at + 1 :].nonzero()[0] + at + 1).tolist()
-            returning = [each for _, each, blocks in lifecycle.open_steps.deferred if blocks is None]
+            holding = (longs_as_numpy(self.starts)[at + 1 :].nonzero()[0] + at + 1).tolist()
+            returning = lifecycle.open_steps.closed()
             if self._preempts and sum([each.index is not None for each in returning]) > self._num_awaited_indices:
                 self._num_awaited_indices += 1
                 self.waiting.append(at)
@@ -346,7 +376,7 @@ class Plan(Grants):
         """
         lifecycle, states = self._lifecycle, self._batch.states
         if self._preemption is None:
-            self._preemption = Preemption(self._tree, lifecycle.open_steps, states, self.starts)
+            self._preemption = Preemption(self._tree, lifecycle.open_steps, states, longs_as_numpy(self.starts))
         in_transfers = self._held_by_closed_receivers() + (self._fetcher.held() if self._fetcher else [])
         self._stop_admitting(at)
         if self._preemption.promise_returning(num_lacking, in_transfers, tail):
@@ -379,7 +409,7 @@ class Plan(Grants):
         self._arrivals = {}
         if not self._is_full:
             self._is_full = True
-            holding = self.starts[: self._stop].nonzero()[0]
+            holding = (longs_as_numpy(self.starts)[: self._stop] > 0).nonzero()[0]
             self._stop = max(at, holding.item(-1) if len(holding) else 0) + 1
 
     def _is_first(self) -> bool:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
+from prefixkv.core.arrays.ints import Ints
+from prefixkv.core.arrays.loops import without
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.table import HOLE
 from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.scheduling.open_steps import OpenSteps
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.values.arrays import Ints, Positions, without
 
 # More would spare some recomputing, but leave the batch smaller for longer.
 _HEADROOM_TOKENS = 4
+
+Lengths: TypeAlias = NDArray[np.int64]
 
 
 class Preemption:
@@ -24,7 +29,7 @@ class Preemption:
     the blocks that tiers hold. `tail` is the needy sequence's last column, if that is shared.
     """
 
-    def __init__(self, tree: RadixTree, open_steps: OpenSteps, states: list[SequenceState], lengths: Positions) -> None:
+    def __init__(self, tree: RadixTree, open_steps: OpenSteps, states: list[SequenceState], lengths: Lengths) -> None:
         self._allocator, self._groups = tree.allocator, tree.groups
         self._open_steps, self._states, self._lengths = open_steps, states, lengths
         self._num_promised = 0  # Returning blocks that earlier sequences wait for.
@@ -71,7 +76,7 @@ class Preemption:
         return holds if tail is None or self._allocator.any_published(tail) else [*holds, tail]
 
 
-def count_headroom(victim: SequenceState, lengths: Positions) -> int:
+def count_headroom(victim: SequenceState, lengths: Lengths) -> int:
     """Count the blocks that `victim`, and sequences of these lengths, take for their next few tokens.
 
     It is admitted again only if they are left, or it would be the next victim at once. A length of 0 holds nothing.
@@ -83,8 +88,8 @@ def count_headroom(victim: SequenceState, lengths: Positions) -> int:
 
 
 def _released_at_commit(open_steps: OpenSteps, groups: Groups) -> Iterator[Ints]:
-    for _, state, blocks in open_steps.deferred:
-        yield state.table.blocks() if blocks is None else blocks
+    for entry in open_steps.deferred:
+        yield entry.state.table.blocks() if entry.blocks is None else entry.blocks
     for step in open_steps.steps:
         yield from (copy.sources.ids for copy in step.copies.values())
         yield from step.states.held() if step.states else ()

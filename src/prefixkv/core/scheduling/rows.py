@@ -1,44 +1,41 @@
-"""The numbers that every decode step touches. Each is an array with a row per sequence, so a step is vectorized."""
+"""The numbers that every decode step touches. Each is an array with a row per sequence, so one loop serves a step."""
 
 from __future__ import annotations
 
-import numpy as np
+from array import array
 
-from prefixkv.core.values.arrays import Numbers, Positions
+from prefixkv.core.arrays.ints import Longs
 
 
 class Rows:
-    """Each field is a memoryview, for single rows. Its `obj` is the numpy array, for many."""
-
-    length: Numbers
-    last_token: Numbers
-    num_planned: Numbers
-    num_computed: Numbers
-    writable_end: Numbers
-    """The position up to which it can decode in blocks that are its own to write, or -1 if `plan` must find out."""
-    next_update_position: Numbers
-    """The value of `num_computed` from which a commit has something to publish or release."""
-    index: Numbers
-    """With `max_running`, its index. Otherwise, and in an unused row, -1."""
-    num_sent: Numbers
-    """With `max_running`, the positions whose blocks the `table_changes` of earlier steps have given."""
-    released_position: Numbers
-    """With local groups, a copy of its sequence's, so that a step can tell the holes in its tables."""
-
     def __init__(self) -> None:
         self.unused: list[int] = []
-        self._grow(np.zeros((9, 0), np.int64))
+        self._fields: list[Longs] = []
+        self.length, self.last_token = self._new_field(), self._new_field()
+        self.num_planned, self.num_computed = self._new_field(), self._new_field()
+        self.writable_end = self._new_field()
+        """The position up to which it can decode in blocks that are its own to write, or -1 if `plan` must find out."""
+        self.next_update_position = self._new_field()
+        """The value of `num_computed` from which a commit has something to publish or release."""
+        self.index = self._new_field()
+        """With `max_running`, its index. Otherwise, and in an unused row, -1."""
+        self.num_sent = self._new_field()
+        """With `max_running`, the positions whose blocks the `table_changes` of earlier steps have given."""
+        self.released_position = self._new_field()
+        """With local groups, a copy of its sequence's, so that a step can tell the holes in its tables."""
+        self.draft_start, self.draft_end = self._new_field(), self._new_field()
+        """The last of `SequenceState.drafts`. Where there is none, and in an unused row, the end is -1."""
+        self.earlier_draft_start, self.earlier_draft_end = self._new_field(), self._new_field()
+        """The one before: `accept` adds new drafts while those that it keeps are still being computed."""
 
     def add(self) -> int:
         if not self.unused:
-            self._grow(self._fields)
+            count = len(self.length)
+            for field in self._fields:
+                field.extend(array("q", (-1,)) * (count or 64))
+            self.unused += reversed(range(count, len(self.length)))
         return self.unused.pop()
 
-    def _grow(self, old: Positions) -> None:
-        self._fields: Positions = np.concatenate([old, np.full((9, old.shape[1] or 64), -1, np.int64)], axis=1)
-        self.unused += reversed(range(old.shape[1], self._fields.shape[1]))
-        views = [field.data for field in self._fields]
-        self.length, self.last_token, self.num_planned, self.num_computed = views[:4]
-        self.writable_end, self.next_update_position, self.index = views[4:7]
-        self.num_sent, self.released_position = views[7:]
-        self.worker_fields = self._fields[7:]  # The last two, which a step reads together.
+    def _new_field(self) -> Longs:
+        self._fields.append(field := array("q"))
+        return field

@@ -9,8 +9,8 @@ A plain request calls `admit` once; then `plan_to` and `advance` as it grows; an
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import replace
 
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.cache.matching import PrefixMatch, last_resumable_column
@@ -19,14 +19,13 @@ from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.scheduling.holder import BlockHolder, Holders
 from prefixkv.core.scheduling.placement import Placement
 from prefixkv.core.scheduling.request import RequestInfo
-from prefixkv.core.values.arrays import Ints
 from prefixkv.core.values.content import Content, outside_atomic, spans_within
 
 
 class SequenceState(BlockHolder):
     __slots__ = (
-        "__weakref__", "drafts", "has_unknown_drafts", "hit_length", "is_closed", "is_victim", "max_received",
-        "num_to_receive", "placement", "row", "rows", "unknown_positions",
+        "__weakref__", "_other_drafts", "has_unknown_drafts", "hit_length", "is_closed", "is_victim", "max_received",
+        "may_have_drafts", "num_to_receive", "placement", "row", "rows", "unknown_positions",
     )  # fmt: skip
 
     def __init__(self, holders: Holders, content: Content, request: RequestInfo, publishes: bool) -> None:
@@ -34,7 +33,8 @@ class SequenceState(BlockHolder):
         self.is_closed = False
         self.is_victim = False  # Whether it was `plan`, and not the host, that last preempted it.
         self.hit_length = 0  # The tokens that it reused when it was admitted.
-        self.drafts: list[Range] = []  # Each range starts at the token before its first draft.
+        self.may_have_drafts = False
+        self._other_drafts: tuple[Range, ...] = ()  # Those before the two that its row has.
         self.unknown_positions: list[int] = []
         self.has_unknown_drafts = False  # From when it is given any until all of its tokens are known.
         self.num_to_receive = 0  # The tokens, from the start, whose KV another engine is to send.
@@ -52,17 +52,33 @@ class SequenceState(BlockHolder):
 
     @property
     def num_planned(self) -> int:
-        num_planned: int = self.rows.num_planned[self.row]
-        return num_planned
+        return self.rows.num_planned[self.row]
 
     @property
     def num_computed(self) -> int:
-        num_computed: int = self.rows.num_computed[self.row]
-        return num_computed
+        return self.rows.num_computed[self.row]
+
+    @property
+    def drafts(self) -> list[Range]:
+        """The ranges of drafts that are not computed. Each starts at the token before its first draft."""
+        if not self.may_have_drafts:
+            return []
+        rows, row = self.rows, self.row
+        ranges = [*self._other_drafts, (rows.earlier_draft_start[row], rows.earlier_draft_end[row])]
+        ranges.append((rows.draft_start[row], rows.draft_end[row]))
+        num_computed = rows.num_computed[row]
+        return [(start, end) for start, end in ranges if end > num_computed and end > start + 1]
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether all that is pending is one token, with the drafts in its row if any."""
+        rows, row, length = self.rows, self.row, len(self.tokens)
+        start = rows.num_planned[row]
+        return start + 1 == length or (start == rows.draft_start[row] and length == rows.draft_end[row])
 
     @property
     def index(self) -> int | None:
-        index: int = self.rows.index[self.row]
+        index = self.rows.index[self.row]
         return None if index < 0 else index
 
     @property
@@ -92,7 +108,7 @@ class SequenceState(BlockHolder):
     def max_hit_length(self) -> int:
         """The longest hit that skips no token whose logits are needed: the last known one, or those before drafts."""
         limit = min(self.num_known - 1, self.request.max_cached)
-        return min(limit, self.drafts[0][0]) if self.drafts else limit
+        return min(limit, drafts[0][0]) if self.may_have_drafts and (drafts := self.drafts) else limit
 
     def resume_position(self, num_received: int) -> int:
         """Find where it goes on if so many tokens have KV. As after a hit, it computes those whose logits it needs."""
@@ -112,7 +128,7 @@ class SequenceState(BlockHolder):
 
     def unsplittable_ranges(self) -> list[Range]:
         """List the sorted, disjoint ranges inside which no step may end: atomic spans and drafts."""
-        if not self.spans and not self.drafts:
+        if not self.spans and not self.may_have_drafts:
             return []
         merged: list[Range] = []
         for start, end in sorted(self.atomic_ranges() + self.drafts):
@@ -163,7 +179,7 @@ class SequenceState(BlockHolder):
         self.rows.num_planned[self.row] = end
         self.rows.writable_end[self.row] = writable_end if end == len(self.tokens) else -1
 
-    def decode_into_new_column(self, writable_end: int) -> None:
+    def decode_until(self, writable_end: int) -> None:
         self.rows.writable_end[self.row] = writable_end
 
     def leave_fast_path(self) -> None:
@@ -202,8 +218,6 @@ class SequenceState(BlockHolder):
                 self._publish(node, end_column)
             if self.placement is not None and self.placement.wanted and self.last_node is not None:
                 self.placement.keep_reached(self.last_node)
-        if self.drafts:
-            self.drafts = [draft for draft in self.drafts if draft[1] > num_computed]
         if groups.local:
             # The verdict on unknown drafts is still out, and may take it back to its last known token.
             query = min(num_settled, self.num_known - 1) if self.has_unknown_drafts else num_settled
@@ -248,6 +262,11 @@ class SequenceState(BlockHolder):
     def drop_kv_from(self, position: int) -> None:
         self._release_after_open_steps(self.rewind(position, self.table.num_columns * self.holders.stable_ids))
 
+    def drop_spare_columns(self, lookahead: int) -> None:
+        """It has dropped drafts that were in blocks of its own, so it can go on decoding in those that it keeps."""
+        self.drop_kv_from(len(self.tokens))
+        self.decode_until(self.table.num_columns * self.table.groups.block_size - lookahead)
+
     def resend_table(self) -> None:
         self.rows.num_sent[self.row] = 0
 
@@ -264,6 +283,8 @@ class SequenceState(BlockHolder):
                 self.placement.end(self.last_node)
             self._release_all()
             self.is_admitted, self.hit_length, self.placement = False, 0, None
+            if self.may_have_drafts:
+                self._set_drafts(self.drafts)
             self.rows.num_planned[self.row] = self.rows.num_computed[self.row] = 0
             self.rows.writable_end[self.row] = -1
 
@@ -276,9 +297,8 @@ class SequenceState(BlockHolder):
         if unknown:
             self.unknown_positions += range(start, len(self.tokens))
         if draft and tokens:
-            self.drafts.append((start - 1, len(self.tokens)))
             self.has_unknown_drafts |= unknown
-            self.rows.writable_end[self.row], self.rows.next_update_position[self.row] = -1, 0
+            self._set_drafts([*self.drafts, (start - 1, len(self.tokens))])
 
     def mark_last_unknown(self) -> None:
         self.unknown_positions.append(len(self.tokens) - 1)
@@ -295,8 +315,9 @@ class SequenceState(BlockHolder):
     def truncate(self, length: int) -> None:
         del self.tokens[length:], self.unknown_positions[bisect_left(self.unknown_positions, length) :]
         self.tokens_changed()
-        self.drafts = [(start, min(end, length)) for start, end in self.drafts if start + 1 < length]
         self.has_unknown_drafts &= bool(self.unknown_positions)
+        if self.may_have_drafts:
+            self._set_drafts([(start, min(end, length)) for start, end in self.drafts if start + 1 < length])
         del self.tier_keys[self.num_tokens // self.table.groups.block_size :]
         self.request.prompt_length = min(self.request.prompt_length, length)
         if self.placement is not None:
@@ -321,8 +342,7 @@ class SequenceState(BlockHolder):
 
     def fork(self) -> SequenceState:
         """Return a new sequence with the same tokens, which holds the same blocks."""
-        request = replace(self.request, is_fork=True, was_preempted=False, num_forced_entries=0)
-        child, tree = self._copy_tokens(request, self.is_victim), self.holders.tree
+        child, tree = self._copy_tokens(self.request.for_fork(), self.is_victim), self.holders.tree
         if self.is_admitted:
             child.is_admitted, child.hit_length, child.released_position = True, self.hit_length, self.released_position
             child.table.extend(self.table.columns(0, tree.groups.count_columns(self.num_planned)).ids)
@@ -355,20 +375,36 @@ class SequenceState(BlockHolder):
 
     def retire(self) -> None:
         """Give up its row. It must hold nothing."""
+        if self.may_have_drafts:
+            self._set_drafts([])
         self.rows.unused.append(self.row)
         del self.holders.all[self]
 
     def _copy_tokens(self, request: RequestInfo, is_victim: bool) -> SequenceState:
         copy = SequenceState(self.holders, self, request, self.publishes)
-        copy.drafts, copy.unknown_positions, copy.is_victim = self.drafts[:], self.unknown_positions[:], is_victim
+        copy.unknown_positions, copy.is_victim = self.unknown_positions[:], is_victim
         copy.has_unknown_drafts = self.has_unknown_drafts
+        if self.may_have_drafts:
+            copy._set_drafts(self.drafts)
         return copy
+
+    def _set_drafts(self, drafts: list[Range]) -> None:
+        """The loops of a step see only those in its row. Unknown drafts and recurrent states need more than they do."""
+        rows, row, self.may_have_drafts = self.rows, self.row, bool(drafts)
+        fits = not (self.has_unknown_drafts or self.table.groups.recurrent)
+        if drafts and not fits:
+            self.leave_fast_path()
+        rows.draft_start[row], rows.draft_end[row] = drafts.pop() if fits and drafts else (-1, -1)
+        rows.earlier_draft_start[row], rows.earlier_draft_end[row] = drafts.pop() if fits and drafts else (-1, -1)
+        self._other_drafts = tuple(drafts)
 
     def _note_changed(self, column: int) -> None:
         self.rows.num_sent[self.row] = min(self.rows.num_sent[self.row], column * self.table.groups.block_size)
 
     def _set_progress(self, num_planned: int, num_computed: int) -> None:
         rows, row = self.rows, self.row
+        if self.may_have_drafts:  # Those that were computed must not come back.
+            self._set_drafts(self.drafts)
         rows.num_planned[row], rows.num_computed[row], rows.writable_end[row] = num_planned, num_computed, -1
         self._schedule_update()
 
@@ -379,7 +415,7 @@ class SequenceState(BlockHolder):
         if groups.local:
             position = min(position, groups.next_release_position(self.released_position))
             self.rows.released_position[self.row] = self.released_position
-        self.rows.next_update_position[self.row] = 0 if self.drafts else position
+        self.rows.next_update_position[self.row] = position
 
     def _lock_match(self, match: PrefixMatch) -> Node:
         tree, points = self.holders.tree, self.holders.points

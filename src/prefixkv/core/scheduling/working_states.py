@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Reason, ResumePoint
 from prefixkv.core.eviction.evictor import Need
@@ -23,7 +24,6 @@ from prefixkv.core.scheduling.layout import StateWork
 from prefixkv.core.scheduling.placement import Placement
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.stats import Counters
-from prefixkv.core.values.arrays import Ints
 
 Allocate = Callable[[int, Need], "Ints | None"]
 

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
-from prefixkv.core.values.arrays import Ints, as_numpy
+from prefixkv.core.arrays.ints import Ints, as_numpy
 from prefixkv.core.values.compiling import mypyc_attr
 from prefixkv.core.values.digest import digest, encode_scalar
 

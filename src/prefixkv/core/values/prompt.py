@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import check_int, check_name, check_salt, check_type, describe
-from prefixkv.core.values.arrays import Ints
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.values.content import Content, Mark, Scope, Span, Spans, outside_atomic
 from prefixkv.core.values.tokens import MAX_TOKENS, TokensLike, read_tokens
 from prefixkv.errors import InvalidTypeError, InvalidValueError

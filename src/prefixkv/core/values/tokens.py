@@ -5,16 +5,17 @@ from __future__ import annotations
 import operator
 from array import array
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv._checks import MAX_INT32, check_int, describe
-from prefixkv.core.values.arrays import Ints, as_ints, pack_unsigned
+from prefixkv.core.arrays.ints import Ints, as_ints
+from prefixkv.core.arrays.loops import pack
 from prefixkv.errors import InvalidTypeError, InvalidValueError
 
-MAX_TOKENS = 2**24
+MAX_TOKENS: Final = 2**24
 
 TokensLike: TypeAlias = Any
 """A list, tuple, range, `array`, 1-D numpy array or CPU tensor of ints."""
@@ -22,10 +23,12 @@ TokensLike: TypeAlias = Any
 
 def read_tokens(tokens: TokensLike) -> Ints:
     """Check and copy token ids, of which there may be none."""
+    if type(tokens) is list and len(tokens) <= MAX_TOKENS:
+        return pack(tokens) or _read_each(tokens)
     if isinstance(tokens, (list, tuple, range)):
         # `len` overflows on the longest ranges.
         check_length(-((tokens.start - tokens.stop) // tokens.step) if isinstance(tokens, range) else len(tokens))
-        return pack_unsigned(tokens) or _read_each(tokens)
+        return read_tokens(list(tokens))
     if isinstance(tokens, np.ndarray):
         return _read_array(tokens)
     if isinstance(tokens, (str, bytes, bytearray)):
@@ -45,9 +48,7 @@ def read_tokens(tokens: TokensLike) -> Ints:
 
 def read_one_or_more(tokens: TokensLike) -> Ints:
     """Do as `read_tokens` does, and count a bare id as one token."""
-    if type(tokens) is list and len(tokens) <= MAX_TOKENS:
-        return pack_unsigned(tokens) or _read_each(tokens)
-    if isinstance(tokens, (int, float)) or getattr(tokens, "ndim", None) == 0:
+    if type(tokens) is not list and (isinstance(tokens, (int, float)) or getattr(tokens, "ndim", None) == 0):
         return array("I", (check_int("a token id", tokens, 0),))
     return read_tokens(tokens)
 

@@ -1,0 +1,33 @@
+# The C types in `step_loops.py`. Cython infers the rest.
+
+cimport cython
+
+from prefixkv.core.arrays cimport views
+from prefixkv.core.arrays.views cimport Int32s, Int64s
+
+ctypedef Py_ssize_t Size
+ctypedef long long Long
+
+cdef object INT32, INT64, _LONG, _contiguous, _empty
+
+cpdef find_decodes(rows, row_numbers, caps)
+
+@cython.locals(few=Size)
+cpdef lay_out(rows, row_numbers, list tokens, starts, ends)
+
+cdef _lay_out_chunk(Int64s token_ids, Int64s positions, Size at, Int32s tokens, Size start, Size end)
+
+@cython.locals(count=Size, width=Size)
+cpdef find_slots(tables, positions, query_start, Long size)
+
+cpdef mark_computed(rows, row_numbers, ends)
+
+cpdef append_to_each(rows, row_numbers, list tokens, ids)
+
+cpdef find_accepted_lengths(rows, row_numbers, counts)
+
+cpdef drop_drafts(rows, row_numbers, list tokens, lengths, Long lookahead, Long size)
+
+cpdef clip_to_planned(rows, row_numbers, ends)
+
+cpdef append_drafts(rows, row_numbers, list tokens, ids, bounds)
