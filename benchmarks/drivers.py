@@ -9,6 +9,7 @@
 
 import importlib
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import prefixkv
@@ -22,6 +23,12 @@ def import_copy(directory):
         for name in [name for name in sys.modules if name.partition(".")[0] == "prefixkv"]:
             del sys.modules[name]
         return importlib.import_module("prefixkv")
+
+
+def both_builds():
+    if not prefixkv.COMPILED:
+        sys.exit("this compares both builds, so run it where the compiled one is installed, as by `make peers`")
+    return {"compiled": prefixkv, "uncompiled": import_copy(Path(__file__).parents[1] / "src")}
 
 
 class PrefixKV:
@@ -67,7 +74,14 @@ class PrefixKV:
         with self.manager.plan(self.batch) as step:
             for group in self.groups:
                 step.slots(group), step.block_tables(group)
-            step.accept(counts, tokens, drafts)
+            if hasattr(step, "accept"):
+                step.accept(counts, tokens, drafts)
+            else:  # An earlier release.
+                for sequence, count in zip(self.batch, counts):
+                    sequence.truncate(sequence.num_computed + 1 + count)
+                step.append(tokens)
+                for sequence, following in zip(self.batch, drafts):
+                    sequence.append(following, draft=True)
 
     def end(self):
         for sequence in self.batch:

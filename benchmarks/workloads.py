@@ -58,7 +58,7 @@ def time_steps(driver, prompts, step, inputs):
 
 
 def time_decode(driver, batch, steps, context=1000):
-    inputs = ([random_tokens((3, step), batch).tolist()] for step in range(steps))
+    inputs = [[tokens] for tokens in random_tokens(3, (steps, batch)).tolist()]
     return time_steps(driver, staggered(batch, context), driver.decode, inputs)
 
 
@@ -77,7 +77,7 @@ def time_churn(driver, batch, steps, longest=None):
             prompt = random_tokens((13, step), 1000 + step % 200).tolist()
             yield at, prompt, random_tokens((3, step), batch).tolist()
 
-    return time_steps(driver, prompts, driver.churn, inputs())
+    return time_steps(driver, prompts, driver.churn, list(inputs()))
 
 
 def time_drafts(driver, batch, steps, num_drafts=3):
@@ -90,4 +90,4 @@ def time_drafts(driver, batch, steps, num_drafts=3):
             counts = rng.integers(1 + num_drafts if step else 1, size=batch)
             yield counts.tolist(), tokens[:, 0].tolist(), tokens[:, 1:].tolist()
 
-    return time_steps(driver, staggered(batch), driver.speculate, inputs())[1:]
+    return time_steps(driver, staggered(batch), driver.speculate, list(inputs()))[1:]

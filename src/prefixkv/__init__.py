@@ -1,5 +1,6 @@
 """A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch."""
 
+from prefixkv.core.arrays.loops import COMPILED
 from prefixkv.core.builder import StepBuilder
 from prefixkv.core.cache.kinds import Chunked, Full, GroupKind, Recurrent, Window
 from prefixkv.core.cache.policy import CachedRun, EvictionPolicy, ServedRequest
@@ -30,6 +31,7 @@ from prefixkv.errors import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "COMPILED",
     "Adapter",
     "AllCleared",
     "BlockManager",

@@ -56,9 +56,9 @@ def without(ints: Ints, value: int) -> Ints:
         return vectorized.without(ints, value)
     rest = ints[:]
     items, count = views.int32s(rest), 0
-    for item in items:
-        if item != value:
-            items[count] = item
+    for at in range(len(items)):
+        if items[at] != value:
+            items[count] = items[at]
             count += 1
     del rest[count:]
     return rest
@@ -68,8 +68,9 @@ def add(counts: Ints, ids: Ints, amount: int, limit: int) -> int:
     """Add `amount` to the counts at the distinct `ids`, and return how many were below `limit` before."""
     if len(ids) > _FEW_BLOCKS:
         return vectorized.add(counts, ids, amount, limit)
-    count_of, num_below = views.int32s(counts), 0
-    for each in views.int32s(ids):
+    count_of, id_of, num_below = views.int32s(counts), views.int32s(ids), 0
+    for at in range(len(id_of)):
+        each = id_of[at]
         if count_of[each] < limit:
             num_below += 1
         count_of[each] += amount
@@ -80,8 +81,9 @@ def subtract(counts: Ints, ids: Ints, amount: int, stack: Ints, depth: int) -> t
     """Undo `add`, and push the ids whose count is now 0. Return how many counts are below `amount`, and the depth."""
     if len(ids) > _FEW_BLOCKS:
         return vectorized.subtract(counts, ids, amount, stack, depth)
-    count_of, zeros, num_below = views.int32s(counts), views.int32s(stack), 0
-    for each in views.int32s(ids):
+    count_of, id_of, zeros, num_below = views.int32s(counts), views.int32s(ids), views.int32s(stack), 0
+    for at in range(len(id_of)):
+        each = id_of[at]
         left = count_of[each] - amount
         count_of[each] = left
         if left < amount:

@@ -10,9 +10,10 @@ ctypedef long long Long
 
 cdef object INT32, INT64, _LONG, _contiguous, _empty
 
+@cython.locals(is_decode=cython.bint)
 cpdef find_decodes(rows, row_numbers, caps)
 
-@cython.locals(few=Size)
+@cython.locals(few=Size, longest=Long, num_ready=Size, total=Size)
 cpdef lay_out(rows, row_numbers, list tokens, starts, ends)
 
 cdef _lay_out_chunk(Int64s token_ids, Int64s positions, Size at, Int32s tokens, Size start, Size end)
@@ -24,6 +25,7 @@ cpdef mark_computed(rows, row_numbers, ends)
 
 cpdef append_to_each(rows, row_numbers, list tokens, ids)
 
+@cython.locals(is_whole=cython.bint)
 cpdef find_accepted_lengths(rows, row_numbers, counts)
 
 cpdef drop_drafts(rows, row_numbers, list tokens, lengths, Long lookahead, Long size)
