@@ -16,6 +16,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 CORE = Path("prefixkv/core")
 # No module with a public class is among these, since users subclass, patch, pickle and inspect those.
 MYPYC_MODULES = {
+    ".": "counters",
     "arrays": "ints",
     "values": "content hashing tokens",
     "cache": "allocator groups matching node table tree",
@@ -64,17 +65,21 @@ class CompileCore(BuildHookInterface):
 
 def compile_in_place():
     """Compile the copy of the package that is in the working directory."""
+    import numpy
     from Cython.Build import cythonize
     from mypyc.build import mypycify
     from setuptools import setup
 
-    paths = [f"{CORE}/{package}/{name}.py" for package, names in MYPYC_MODULES.items() for name in names.split()]
+    paths = [str(CORE / package / f"{name}.py") for package, names in MYPYC_MODULES.items() for name in names.split()]
     # numpy's types differ between its releases, and gain nothing here.
     options = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
     extensions = mypycify(options + paths, opt_level="2", debug_level="0", group_name="prefixkv.core._inner")
     loops = cythonize([str(CORE / path) for path in CYTHON_MODULES], compiler_directives=CYTHON_DIRECTIVES, quiet=True)
     for extension in loops:
+        extension.include_dirs.append(numpy.get_include())
         extension.extra_compile_args += [] if os.name == "nt" else ["-O3", "-g0"]
+    for extension in extensions + loops:  # Calls within a binary, and into Python, then take no detour.
+        extension.extra_compile_args += ["-fvisibility=hidden", "-fno-plt"] if sys.platform == "linux" else []
     arguments = ["--quiet", "build_ext", "--inplace", f"--parallel={os.cpu_count() or 1}"]
     setup(name="prefixkv", packages=[], ext_modules=extensions + loops, script_args=arguments)
 

@@ -74,7 +74,7 @@ class StepBuilder:
         """The step, whose `sequences` are those that were added, in that order. Raises `StateError` the second time."""
         self._check_open()
         sequences = list(map(self._sequences.__getitem__, self._builder.starts))
-        step = Step(self._lifecycle, sequences, self._parts.scheduler.finish(self._builder))
+        step = Step(self._lifecycle, self._parts.scheduler.finish(self._builder, sequences))
         self._sequences.clear()
         self._end_plan()
         return step

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from math import inf
+from threading import get_ident
 from typing import Any
 
 from prefixkv._checks import check_int, check_name, check_number, check_salt, check_type, describe, is_ordered
@@ -27,8 +27,6 @@ from prefixkv.core.outside.spilling import TierClient
 from prefixkv.core.outside.transfers import Transfers
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.admission import count_still_needed, prompt_cost, sequence_cost
-from prefixkv.core.scheduling.request import RequestInfo
-from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.sequence import Sequence, state_of
 from prefixkv.core.stats import Stats
 from prefixkv.core.step import Step
@@ -36,7 +34,7 @@ from prefixkv.core.values.content import Dependency
 from prefixkv.core.values.hashing import chain, root_hash
 from prefixkv.core.values.prompt import Adapter, Media, Prompt, content_of
 from prefixkv.core.values.tokens import TokensLike
-from prefixkv.errors import CapacityError, InvalidTypeError, InvalidValueError, StateError
+from prefixkv.errors import InvalidTypeError, InvalidValueError, StateError
 
 MAX_BLOCKS = 2**27
 MAX_BLOCK_SIZE = 2**16
@@ -109,11 +107,12 @@ class BlockManager:
             stable_ids=stable_ids,
             key_lookahead=key_lookahead,
         )
-        self._lifecycle = self._parts.lifecycle
+        self._lifecycle, self._scheduler = self._parts.lifecycle, self._parts.scheduler
+        self._key_lookahead = key_lookahead
         self._transfers: Transfers | None = None
         self._host = HostMirror(self._parts)
         self._events: Events | None = None
-        self._owner = threading.get_ident()
+        self._owner = get_ident()
 
     @property
     def num_blocks(self) -> int:
@@ -153,7 +152,7 @@ class BlockManager:
     @property
     def key_lookahead(self) -> int:
         """How many following tokens a position's KV depends on."""
-        return self._lifecycle.key_lookahead
+        return self._key_lookahead
 
     @property
     def model(self) -> str:
@@ -175,17 +174,14 @@ class BlockManager:
         expected to branch: a hybrid model keeps a resume point at the last block boundary up to each. Raises
         `CapacityError` if the prompt could not run even in an empty pool.
         """
-        content, parts, holders = content_of(prompt, self._lifecycle.key_lookahead), self._parts, self._parts.holders
+        content = content_of(prompt, self._key_lookahead)
         cap = NEVER if max_cached is None else check_int("max_cached", max_cached, 0, MAX_COUNT)
         if type(store) is not bool:
             check_type("store", store, bool)
-        request = RequestInfo(len(content.tokens), cap)
-        if type(resume_at) is not tuple or resume_at:
-            request.resume_at = _read_positions(resume_at, len(content.tokens))
-        parts.scheduler.check_capacity(len(content.tokens), content.atomic_ranges())
-        state = SequenceState(holders, content, request, store and holders.use_cache)
-        parts.counters.open_sequences += 1
-        return Sequence(self._lifecycle, state)
+        positions = (
+            () if type(resume_at) is tuple and not resume_at else _read_positions(resume_at, len(content.tokens))
+        )
+        return Sequence(self._lifecycle, self._scheduler.open(content, cap, store, positions))
 
     def plan(
         self,
@@ -210,22 +206,19 @@ class BlockManager:
         Raises `StateError` for a closed sequence, `InvalidValueError` for a repeated or foreign one, and
         `CapacityError`, with `.sequence`, for one that has outgrown the pool.
         """
-        if not isinstance(sequences, (list, Mapping)) and not is_ordered(sequences):
+        if type(sequences) is not list and not isinstance(sequences, Mapping) and not is_ordered(sequences):
             raise InvalidTypeError(f"plan takes a list of sequences, not {describe(sequences)}")
-        batch = self._lifecycle.batches.read(passed := list(sequences))
+        passed = list(sequences)
         budget = NEVER if max_tokens is None else check_int("max_tokens", max_tokens, 1, MAX_COUNT)
         caps = None if counts is None else _read_counts(counts, passed)
         if type(preempt) is not bool:
             check_type("preempt", preempt, bool)
-        lookahead, earlier_lookahead = self._begin_plan(lookahead), self._lifecycle.lookahead
-        try:
-            outcome = self._parts.scheduler.plan(batch, budget, caps, preempt, lookahead)
-        except CapacityError as error:
-            self._lifecycle.lookahead = earlier_lookahead
-            error.sequence = passed[batch.list_indices[error.sequence]]
-            raise
-        step = Step(self._lifecycle, passed, outcome)
-        self._end_plan()
+        if type(lookahead) is not int or lookahead:
+            lookahead = self._read_lookahead(lookahead)
+        self._owner = get_ident()
+        step = Step(self._lifecycle, self._scheduler.plan(passed, budget, caps, preempt, lookahead))
+        if self._transfers is not None:
+            self._end_plan()
         return step
 
     def begin_step(self, lookahead: int = 0) -> StepBuilder:
@@ -233,7 +226,8 @@ class BlockManager:
 
         Raises `StateError` while another builder is open, as `plan` does.
         """
-        return StepBuilder(self._parts, self._begin_plan(lookahead), self._end_plan)
+        self._owner = get_ident()
+        return StepBuilder(self._parts, self._read_lookahead(lookahead), self._end_plan)
 
     def probe(self, prompt: Prompt | Sequence | TokensLike, *, host: bool = False) -> Probe:
         """What `prompt` would reuse and need now. Changes nothing, and reveals nothing across salts.
@@ -245,7 +239,7 @@ class BlockManager:
             check_type("host", host, bool)
         available, lookahead = self._tree.allocator.num_available, self._lifecycle.lookahead
         if not isinstance(prompt, Sequence):
-            cost = prompt_cost(self._tree, content := content_of(prompt, self._lifecycle.key_lookahead))
+            cost = prompt_cost(self._tree, content := content_of(prompt, self._key_lookahead))
         elif (state := state_of(prompt, self._lifecycle)).is_admitted:
             return Probe(state.num_planned, count_still_needed(state, lookahead))
         else:
@@ -256,12 +250,12 @@ class BlockManager:
 
     def block_hashes(self, prompt: Prompt | TokensLike) -> list[int]:
         """A 63-bit hash for each full block, covering model, adapter, salt, media and all earlier tokens."""
-        content = content_of(prompt, self._lifecycle.key_lookahead)
+        content = content_of(prompt, self._key_lookahead)
         return chain(content, 0, content.num_tokens, self.block_size, root_hash(self.model, content.scope))
 
     def explain(self, prompt: Prompt | TokensLike) -> Explanation:
         """Why the hit for `prompt` ends where it does. It can reveal what other tenants sent: for operators only."""
-        found = explain(self._parts, content := content_of(prompt, self._lifecycle.key_lookahead))
+        found = explain(self._parts, content := content_of(prompt, self._key_lookahead))
         return replace(found, num_loadable=self._host.count_loadable(content, found.num_cached))
 
     def retain(self, prompt: Prompt | TokensLike, *, priority: int = 1, ttl: float | None = None) -> Lease:
@@ -269,7 +263,7 @@ class BlockManager:
 
         It covers blocks that are cached later too, and never starves a sequence.
         """
-        content, priority = content_of(prompt, self._lifecycle.key_lookahead), check_int("priority", priority, 0)
+        content, priority = content_of(prompt, self._key_lookahead), check_int("priority", priority, 0)
         ttl = None if ttl is None else check_number("ttl (a number of seconds)", ttl, zero=True, high=inf)
         return self._parts.leases.add(content, priority, ttl)
 
@@ -322,7 +316,7 @@ class BlockManager:
     def stats(self) -> Stats:
         """A snapshot of the pool and the counters. This call alone is safe on any thread."""
         parts = self._parts
-        if threading.get_ident() == self._owner:
+        if get_ident() == self._owner:
             self._lifecycle.close_abandoned()
         total, free = self.num_blocks, self._tree.allocator.num_free
         held = min(self._tree.allocator.num_held, total - free)  # Another thread may read between two updates.
@@ -343,18 +337,9 @@ class BlockManager:
         use = f"{stats.held_blocks} held, {stats.cached_blocks} cached, {stats.free_blocks} free"
         return f"<BlockManager: {self.num_blocks} blocks of {self.block_size} tokens, {use}>"
 
-    def _begin_plan(self, lookahead: int) -> int:
-        """Return the checked `lookahead`, which is 0 if there are no tables to put it in."""
-        lifecycle = self._lifecycle
-        if type(lookahead) is not int or lookahead:
-            lookahead = check_int("lookahead", lookahead, 0, MAX_LOOKAHEAD) * bool(self.groups)
-        if lifecycle.builder is not None and not lifecycle.builder.is_abandoned:
-            raise StateError("a builder is open: finish or abort it first")
-        self._owner = threading.get_ident()
-        if lifecycle.abandoned or lifecycle.abandoned_steps or lifecycle.builder is not None:
-            lifecycle.abort_abandoned()
-            lifecycle.close_abandoned()
-        return lookahead
+    def _read_lookahead(self, lookahead: int) -> int:
+        """It is 0 if there are no tables to put it in."""
+        return check_int("lookahead", lookahead, 0, MAX_LOOKAHEAD) * bool(self.groups)
 
     def _drop(self, stale: list[Dependency], model: str) -> None:
         if self._transfers and (client := self._transfers._spiller.client):
@@ -401,7 +386,8 @@ def _read_counts(counts: Any, sequences: list[Sequence]) -> list[int]:
     if isinstance(counts, Mapping):
         for key in counts:
             check_type("each key of counts", key, Sequence)
-    caps: list[Any] = list(map(counts.get, sequences) if isinstance(counts, Mapping) else counts)
+        counts = [counts.get(each) if isinstance(each, Sequence) else None for each in sequences]
+    caps: list[Any] = list(counts)
     if len(caps) != len(sequences):
         raise InvalidValueError(f"counts has {len(caps)} entries for {len(sequences)} sequences")
     if set(map(type, caps)) == {int} and min(caps) >= 0 and max(caps) <= MAX_COUNT:  # A long queue is not looped over.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from prefixkv.core.cache.tree import RadixTree
+from prefixkv.core.counters import Counters
 from prefixkv.core.eviction.evictor import Evictor
 from prefixkv.core.eviction.leases import Leases
 from prefixkv.core.eviction.points import ResumePoints
@@ -13,7 +14,6 @@ from prefixkv.core.scheduling.holder import Holders
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.open_steps import OpenSteps
 from prefixkv.core.scheduling.scheduler import Scheduler
-from prefixkv.core.stats import Counters
 
 
 class Parts:

@@ -26,12 +26,11 @@ class Sequence:
     of a transfer come back only through `received`.
     """
 
-    __slots__ = ("__weakref__", "_computed_at_close", "_lifecycle", "_receiver", "_state")
+    __slots__ = ("__weakref__", "_lifecycle", "_receiver", "_state")
 
     def __init__(self, lifecycle: Lifecycle, state: SequenceState) -> None:
         self._lifecycle = lifecycle
         self._state = state
-        self._computed_at_close = 0
         self._receiver: SequenceState | None = None  # From `receive` to `received`. A preemption replaces `_state`.
 
     def __len__(self) -> int:
@@ -50,7 +49,7 @@ class Sequence:
     @property
     def num_computed(self) -> int:
         """The tokens whose KV is written, by a hit or a committed step."""
-        return self._computed_at_close if self._state.is_closed else self._state.num_computed
+        return self._state.computed_at_close if self._state.is_closed else self._state.num_computed
 
     @property
     def num_pending(self) -> int:
@@ -200,7 +199,6 @@ class Sequence:
     def close(self) -> None:
         """Finish or abort. Safe twice, and inside an open step, whose blocks stay held until it ends."""
         if not self._state.is_closed:
-            self._computed_at_close = self._state.num_computed
             self._lifecycle.close(self._state)
 
     def __enter__(self) -> Sequence:

@@ -59,24 +59,3 @@ class Stats:
     def hit_rate(self) -> float:
         """`cached_tokens / prompt_tokens`, or 0 before the first request."""
         return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else 0.0
-
-
-@dataclass(slots=True)
-class Counters:
-    """The fields of `Stats` that are counted as things happen."""
-
-    open_sequences: int = 0
-    requests: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    preemptions: int = 0
-    resumed_tokens: int = 0
-    resumed_cached_tokens: int = 0
-    evicted_blocks: int = 0
-    invalidated_blocks: int = 0
-    merged_blocks: int = 0
-    copied_blocks: int = 0
-    loaded_blocks: int = 0
-    saved_checkpoints: int = 0
-    restored_checkpoints: int = 0
-    received_tokens: int = 0

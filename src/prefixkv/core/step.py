@@ -36,7 +36,7 @@ class Step:
     """
 
     __slots__ = (
-        "_appended", "_earlier", "_lifecycle", "_open_step", "_resolved", "layout", "preempted", "ready", "sequences",
+        "_appended", "_committed", "_lifecycle", "_open_step", "_resolved", "layout", "preempted", "ready", "sequences",
         "starved", "waiting",
     )  # fmt: skip
 
@@ -53,22 +53,10 @@ class Step:
     layout: Layout
     """All of the arrays, as a picklable value."""
 
-    def __init__(self, lifecycle: Lifecycle, passed: list[Sequence], outcome: Outcome) -> None:
-        self._open_step, self.layout, running, plan = outcome
+    def __init__(self, lifecycle: Lifecycle, outcome: Outcome) -> None:
+        self._open_step, self.layout, self.sequences, self.ready, self.starved, self.waiting, self.preempted = outcome
         self._lifecycle = lifecycle
-        self._appended = self._resolved = False
-        if not self._open_step.batch.states:
-            self._earlier = lifecycle.open_steps.steps[:]  # It is not listed as open, so this marks its turn.
-        self.sequences = passed if running is None else list(compress(passed, running))
-        ready = self._open_step.ready
-        self.ready = self.sequences[:] if ready is None else list(compress(self.sequences, ready))
-        self.starved, self.waiting, self.preempted = [], [], []
-        if plan is not None:
-            self.starved += map(passed.__getitem__, plan.starved)
-            self.waiting += map(passed.__getitem__, plan.waiting)
-            for list_index, successor in reversed(plan.preempted.items()):
-                passed[list_index]._state = successor
-                self.preempted.append(passed[list_index])
+        self._appended = self._resolved = self._committed = False
 
     @property
     def token_ids(self) -> NDArray[np.int64]:
@@ -135,8 +123,11 @@ class Step:
 
         Raises `InvalidValueError` for the wrong number of tokens, and `StateError` the second time.
         """
-        self._check_may_append()
-        self._append(read_one_or_more(tokens))
+        ids = read_one_or_more(tokens)
+        if self._appended or not self._lifecycle.append_to_all(self._open_step, ids, len(self.ready)):
+            self._check_may_append()
+            self._append(ids)
+        self._appended = True
 
     def append_unknown(self) -> None:
         """Do as `append` does, with tokens whose ids are still on the device."""
@@ -185,16 +176,10 @@ class Step:
 
         Raises `StateError` if the step has ended, or an earlier one is still open.
         """
-        step, lifecycle = self._open_step, self._lifecycle
-        if lifecycle.abandoned_steps:
-            lifecycle.abort_abandoned()
-        self._check_open("commit")
-        if not step.batch.states:
-            step.status = "committed"
-        elif lifecycle.open_steps.steps[0] is step:
-            lifecycle.commit(step)
-        else:
+        if not self._lifecycle.commit(self._open_step):
+            self._check_open("commit")
             raise StateError("steps commit in plan order: commit or abort the earlier open step first")
+        self._committed = True
 
     def abort(self) -> None:
         """Return the step's tokens to pending, and drop what `append` added. Later open steps are aborted too.
@@ -206,7 +191,7 @@ class Step:
         if step.status != "aborted":
             self._check_open("abort")
             steps = self._lifecycle.open_steps.steps
-            first = step if step.batch.states else next((s for s in steps if s not in self._earlier), None)
+            first = step if step.earlier is None else next((s for s in steps if s not in step.earlier), None)
             if first is not None:
                 self._lifecycle.abort(first)
             elif self._lifecycle.builder is not None:
@@ -223,11 +208,12 @@ class Step:
             if kind is None and self._open_step.status == "open":
                 self.commit()
         finally:
-            if self._open_step.status == "open":  # Also if the commit was refused: nobody is left to end it.
+            # Also if the commit was refused: nobody is left to end it.
+            if not self._committed and self._open_step.status == "open":
                 self.abort()
 
     def __del__(self) -> None:
-        if self._open_step.status == "open" and self._open_step.batch.states:
+        if not self._committed and self._open_step.status == "open" and self._open_step.earlier is None:
             self._lifecycle.abandoned_steps.append(self._open_step)
             warnings.warn("a step was dropped without commit() or abort(), and will be aborted", ResourceWarning, 2)
 

@@ -1,17 +1,21 @@
 # The C types in `loops.py`. Cython infers the rest.
 
 cimport cython
+from numpy cimport ndarray
 
 from prefixkv.core.arrays cimport views
-from prefixkv.core.arrays.views cimport Int32s
 
 ctypedef Py_ssize_t Size
+
+cdef object _LONG, _TOKEN
 
 @cython.locals(at=Size, value=cython.longlong)
 cpdef pack(list items)
 
 @cython.locals(at=Size)
 cpdef pack_rows(list rows)
+
+cpdef attributes(list items, str name)
 
 cpdef without(ints, int value)
 
@@ -23,10 +27,10 @@ cpdef take(numbers, indices)
 
 cpdef put(numbers, indices, values, Size addend)
 
-@cython.locals(num_groups=Size, height=Size, width=Size)
-cpdef copy_columns(dense, Size row, ids, Size first, Size end, num_written)
+cpdef copy_table(ids, Size width)
 
-@cython.locals(num_groups=Size, height=Size, width=Size, few=Size)
-cpdef copy_rows(dense, Size first_row, list tables, num_written)
+@cython.locals(few=Size)
+cpdef copy_rows(ndarray dense, Size first_row, list tables, num_written)
 
-cdef _copy_columns(Int32s out, Size num_groups, Size height, Size width, Size row, Int32s ids, Size first, Size end)
+@cython.locals(few=Size, row=Size, first=Size, end=Size)
+cpdef patch_rows(ndarray dense, list changes, dict rows, num_written)

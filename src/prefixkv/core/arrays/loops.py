@@ -7,39 +7,44 @@ from __future__ import annotations
 
 import sys
 from array import array
+from operator import attrgetter
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prefixkv.core.arrays import vectorized, views
 from prefixkv.core.arrays.ints import Ints, Longs
 
+views.start()
 COMPILED = bool(views.is_compiled())
 _FEW_BLOCKS, _FEW_ITEMS, _FEW_ROWS = (sys.maxsize,) * 3 if COMPILED else (40, 24, 6)
-_TOKEN = array("I", (0,))
+_TOKEN, _LONG = array("I", (0,)), array("q", (0,))
 
 
 def pack(items: list[Any]) -> Ints | None:
     """Pack `items` if each is plainly an int from 0 to 2**31 - 1. If one may not be, return `None`."""
     if len(items) > _FEW_ITEMS:
         return vectorized.pack(items)
-    packed = _TOKEN * len(items)
+    packed = views.zeros(_TOKEN, len(items))
     out = views.int32s(packed)
-    for at, item in enumerate(items):
-        if type(item) is not int:
-            return vectorized.pack(items)  # It takes numpy's ints too.
-        try:
+    try:
+        for at, item in enumerate(items):
+            if type(item) is not int:
+                return vectorized.pack(items)  # It takes numpy's ints too.
             value = item
-        except OverflowError:  # Compiled, `value` has 64 bits.
-            return None
-        if value >> 31:
-            return None
-        out[at] = value
+            if value >> 31:
+                return None
+            out[at] = value
+    except OverflowError:  # Compiled, `value` has 64 bits.
+        return None
     return packed
 
 
 def pack_rows(rows: list[Any]) -> tuple[Ints, Ints] | None:
     """Do as `pack` does with a list of lists. Return their items in one array, and the bounds of each list in that."""
     items: list[Any] = []
-    bounds = _TOKEN * (len(rows) + 1)
+    bounds = views.zeros(_TOKEN, len(rows) + 1)
     bound_of = views.int32s(bounds)
     for at, row in enumerate(rows):
         if type(row) is not list:
@@ -48,6 +53,13 @@ def pack_rows(rows: list[Any]) -> tuple[Ints, Ints] | None:
         bound_of[at + 1] = len(items)
     packed = pack(items)
     return None if packed is None else (packed, bounds)
+
+
+def attributes(items: list[Any], name: str) -> list[Any]:
+    """List the attribute `name` of each of `items`."""
+    if len(items) > _FEW_ITEMS:
+        return list(map(attrgetter(name), items))
+    return [getattr(item, name) for item in items]
 
 
 def without(ints: Ints, value: int) -> Ints:
@@ -98,7 +110,7 @@ def take(numbers: Longs, indices: Longs) -> Longs:
     """Return `numbers[indices]`."""
     if len(indices) > _FEW_ITEMS:
         return vectorized.take(numbers, indices)
-    taken = array("q", (0,)) * len(indices)
+    taken = views.zeros(_LONG, len(indices))
     source, where, out = views.int64s(numbers), views.int64s(indices), views.int64s(taken)
     for at in range(len(where)):
         out[at] = source[where[at]]
@@ -115,27 +127,20 @@ def put(numbers: Longs, indices: Longs, values: Longs, addend: int) -> None:
         out[where[at]] = source[at] + addend
 
 
-def copy_columns(dense: Any, row: int, ids: Ints, first: int, end: int, num_written: Ints) -> None:
-    """Copy the columns [first, end) of a table's `ids` to a row of `dense`, which is `[groups, rows, width]`.
-
-    Holes, and the columns that the table lacks, become 0. `num_written` has each row's columns that may not be 0.
-    """
-    num_groups, height, width = dense.shape
-    written = views.int32s(num_written)
-    if end > written[row]:
-        written[row] = end
-    if (end - first) * num_groups > _FEW_ITEMS:
-        vectorized.copy_columns(dense, row, ids, first, end)
-    else:
-        _copy_columns(views.flat_int32s(dense), num_groups, height, width, row, views.int32s(ids), first, end)
+def copy_table(ids: Ints, width: int) -> NDArray[np.int32]:
+    """Return the dense array of one table that has one group and no holes."""
+    return views.as_dense_table(ids, width)
 
 
 def copy_rows(dense: Any, first_row: int, tables: list[Ints], num_written: Ints) -> None:
-    """Do as `copy_columns` does for whole `tables`, one in each row from `first_row` on."""
+    """Copy the ids of `tables` to the rows of `dense`, which is `[groups, rows, width]`, from `first_row` on.
+
+    Holes, and the columns that a table lacks, become 0. `num_written` has each row's columns that may not be 0.
+    """
     if len(tables) > _FEW_ROWS:
         vectorized.copy_rows(dense, first_row, tables, num_written)
         return
-    num_groups, height, width = dense.shape
+    num_groups, height, width = dense.shape[0], dense.shape[1], dense.shape[2]
     out, written, few = views.flat_int32s(dense), views.int32s(num_written), _FEW_ITEMS
     for row in range(first_row, first_row + len(tables)):
         table = tables[row - first_row]
@@ -144,14 +149,28 @@ def copy_rows(dense: Any, first_row: int, tables: list[Ints], num_written: Ints)
         end, written[row] = max(num_columns, written[row]), num_columns
         if end * num_groups > few:
             vectorized.copy_columns(dense, row, table, 0, end)
-        else:
-            _copy_columns(out, num_groups, height, width, row, ids, 0, end)
+            continue
+        for group in range(num_groups):
+            start = (group * height + row) * width
+            for column in range(min(end, width)):
+                out[start + column] = max(0, ids[column * num_groups + group]) if column < num_columns else 0
 
 
-def _copy_columns(out: Any, num_groups: int, height: int, width: int, row: int, ids: Any, first: int, end: int) -> None:
-    for group in range(num_groups):
-        start = (group * height + row) * width
-        for column in range(first, end if end < width else width):
-            at = column * num_groups + group
+def patch_rows(dense: Any, changes: list[Any], rows: dict[Any, int], num_written: Ints) -> None:
+    """Do as `copy_rows` does for each `Change` of a table that has one of `rows`."""
+    num_groups, height, width = dense.shape[0], dense.shape[1], dense.shape[2]
+    out, written, few = views.flat_int32s(dense), views.int32s(num_written), _FEW_ITEMS
+    for table, first, end in changes:
+        row = rows.get(table, -1)
+        if row < 0:
+            continue
+        end_column = (end + num_groups - 1) // num_groups
+        if end_column > written[row]:
+            written[row] = end_column
+        if end - first > few:
+            vectorized.copy_columns(dense, row, table.ids, first // num_groups, end_column)
+            continue
+        ids = views.int32s(table.ids)
+        for at in range(first, end if end_column <= width else width * num_groups):
             block = ids[at] if at < len(ids) else 0
-            out[start + column] = block if block > 0 else 0
+            out[(at % num_groups * height + row) * width + at // num_groups] = block if block > 0 else 0

@@ -8,7 +8,7 @@ from prefixkv.core.arrays.views cimport Int32s, Int64s
 ctypedef Py_ssize_t Size
 ctypedef long long Long
 
-cdef object INT32, INT64, _LONG, _contiguous, _empty
+cdef object INT32, INT64, _LONG
 
 @cython.locals(is_decode=cython.bint)
 cpdef find_decodes(rows, row_numbers, caps)
@@ -18,8 +18,7 @@ cpdef lay_out(rows, row_numbers, list tokens, starts, ends)
 
 cdef _lay_out_chunk(Int64s token_ids, Int64s positions, Size at, Int32s tokens, Size start, Size end)
 
-@cython.locals(count=Size, width=Size)
-cpdef find_slots(tables, positions, query_start, Long size)
+cpdef find_slots(tables, Size group, positions, query_start, Long size)
 
 cpdef mark_computed(rows, row_numbers, ends)
 

@@ -9,28 +9,27 @@ import sys
 from array import array
 from typing import Any
 
-import numpy as np
-
 from prefixkv.core.arrays import vectorized, views
 from prefixkv.core.arrays.ints import INT32, INT64, Ints, Longs
 
+views.start()
 _FEW_ROWS, _FEW_TOKENS = (sys.maxsize,) * 2 if views.is_compiled() else (10, 12)
 _LONG = array("q", (0,))
-_empty, _contiguous = np.empty, np.ascontiguousarray
 
 
-def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Longs, Longs, Longs, bytearray, int]:
+def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Longs, Longs, Longs, Longs, int]:
     """Find who only decodes, with drafts or without, into blocks that are its own to write, and within its cap.
 
-    Returns where each starts and ends; how many tokens come before each, and in all; a 1 for each of the others, whose
-    ranges are empty; and the greatest length.
+    Returns where each starts and ends; how many tokens come before each, and in all; the list indices of the others,
+    whose ranges are empty; and the greatest length.
     """
     count = len(row_numbers)
     if count > _FEW_ROWS:
         return vectorized.find_decodes(rows, row_numbers, caps)
-    starts, ends, bounds, undecided = _LONG * count, _LONG * count, _LONG * (count + 1), bytearray(count)
+    starts, ends = views.zeros(_LONG, count), views.zeros(_LONG, count)
+    bounds, undecided = views.zeros(_LONG, count + 1), views.zeros(_LONG, count)
     start_of, end_of, bound_of = views.int64s(starts), views.int64s(ends), views.int64s(bounds)
-    row_of, is_undecided, longest = views.int64s(row_numbers), views.flags(undecided), 0
+    row_of, undecided_at, num_undecided, longest = views.int64s(row_numbers), views.int64s(undecided), 0, 0
     length, num_planned = views.int64s(rows.length), views.int64s(rows.num_planned)
     writable_end = views.int64s(rows.writable_end)
     draft_start, draft_end = views.int64s(rows.draft_start), views.int64s(rows.draft_end)
@@ -41,9 +40,10 @@ def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Lon
             longest = end
         is_decode = start + 1 == end or (start == draft_start[row] and end == draft_end[row])
         if not is_decode or end > writable_end[row] or (caps is not None and caps[at] < end - start):
-            end, is_undecided[at] = start, 1
+            end, undecided_at[num_undecided] = start, at
+            num_undecided += 1
         start_of[at], end_of[at], bound_of[at + 1] = start, end, bound_of[at] + end - start
-    return starts, ends, bounds, undecided, longest
+    return starts, ends, bounds, undecided if num_undecided == count else undecided[:num_undecided], longest
 
 
 def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, ends: Longs) -> tuple[Any, ...]:
@@ -60,8 +60,9 @@ def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, en
         num_ready += end == length[row_of[at]]
         if end > longest:
             longest = end
-    token_ids, positions, logit_rows = _empty(total, INT64), _empty(total, INT64), _empty(num_ready, INT64)
-    query_start, seq_lens = _empty(count + 1, INT32), _empty(count, INT32)
+    token_ids, positions = views.empty(total, INT64), views.empty(total, INT64)
+    logit_rows = views.empty(num_ready, INT64)
+    query_start, seq_lens = views.empty(count + 1, INT32), views.empty(count, INT32)
     id_of, position_of, logit_row_of = views.int64s(token_ids), views.int64s(positions), views.int64s(logit_rows)
     bound_of, length_of, few = views.int32s(query_start), views.int32s(seq_lens), _FEW_TOKENS
     bound_of[0] = total = num_ready = 0
@@ -86,14 +87,16 @@ def _lay_out_chunk(token_ids: Any, positions: Any, at: int, tokens: Any, start: 
         token_ids[at + offset], positions[at + offset] = tokens[start + offset], start + offset
 
 
-def find_slots(tables: Any, positions: Any, query_start: Any, size: int) -> Any:
+def find_slots(tables: Any, group: int, positions: Any, query_start: Any, size: int) -> Any:
     """Return the slot of each of `positions`. The arrays are a layout's, whose host may have replaced them."""
-    if not views.is_compiled() or len(tables) > _FEW_ROWS:  # Reading numpy's items is slow in Python.
-        return vectorized.find_slots(tables, positions, query_start, size)
-    tables, positions = _contiguous(tables, INT32), _contiguous(positions, INT64)
-    query_start, slots = _contiguous(query_start, INT32), _empty(len(positions), INT64)
-    count, width = tables.shape
-    block_of, position_of, bound_of = views.flat_int32s(tables), views.int64s(positions), views.int32s(query_start)
+    if not views.is_compiled():  # Reading numpy's items one by one is slow in Python.
+        return vectorized.find_slots(tables[group], positions, query_start, size)
+    dense, positions = views.contiguous(tables, INT32), views.contiguous(positions, INT64)
+    query_start, slots = views.contiguous(query_start, INT32), views.empty(len(positions), INT64)
+    if dense.ndim != 3:
+        raise IndexError("the block tables must be [groups, sequences, width]")
+    count, width = dense.shape[1], dense.shape[2]
+    block_of, position_of, bound_of = views.flat_int32s(dense), views.int64s(positions), views.int32s(query_start)
     slot_of, at = views.int64s(slots), 0
     for row in range(count):
         end = bound_of[row + 1] if row + 1 < count else len(slot_of)
@@ -102,7 +105,8 @@ def find_slots(tables: Any, positions: Any, query_start: Any, size: int) -> Any:
         while at < end:
             if not 0 <= column < width:
                 raise IndexError(f"position {position_of[at]} is outside its block table")
-            first, num_slots = block_of[row * width + column] * size + offset, min(size - offset, end - at)
+            first = block_of[(group * count + row) * width + column] * size + offset
+            num_slots = min(size - offset, end - at)
             for each in range(num_slots):
                 slot_of[at + each] = first + each
             at, column, offset = at + num_slots, column + 1, 0
@@ -127,7 +131,7 @@ def append_to_each(rows: Any, row_numbers: Longs, tokens: list[Ints], ids: Ints)
     """Append one of `ids` to each sequence, and return their lengths before."""
     if len(row_numbers) > _FEW_ROWS:
         return vectorized.append_to_each(rows, row_numbers, tokens, ids)
-    before = _LONG * len(ids)
+    before = views.zeros(_LONG, len(ids))
     row_of, id_of, length_before = views.int64s(row_numbers), views.int32s(ids), views.int64s(before)
     length, last_token = views.int64s(rows.length), views.int64s(rows.last_token)
     for at in range(len(row_of)):
@@ -143,7 +147,7 @@ def append_to_each(rows: Any, row_numbers: Longs, tokens: list[Ints], ids: Ints)
 
 def find_accepted_lengths(rows: Any, row_numbers: Longs, counts: Ints) -> tuple[Longs, list[int]]:
     """Find how long each is if it keeps so many of the drafts that its only open step computes."""
-    lengths, others = _LONG * len(counts), []
+    lengths, others = views.zeros(_LONG, len(counts)), []
     row_of, count_of, length_of = views.int64s(row_numbers), views.int32s(counts), views.int64s(lengths)
     length, num_planned = views.int64s(rows.length), views.int64s(rows.num_planned)
     num_computed, earlier_end = views.int64s(rows.num_computed), views.int64s(rows.earlier_draft_end)

@@ -49,12 +49,12 @@ def subtract(counts: Ints, ids: Ints, amount: int, stack: Ints, depth: int) -> t
     count_of[where] = after = count_of[where] - _SCALARS[amount]
     most = after.item(after.argmax())
     num_below = len(ids) if most < amount else int(np.count_nonzero(after < _SCALARS[amount]))
-    if most and after.item(first := after.argmin()):
-        return num_below, depth
-    # Mostly it is only a sequence's unfilled last block that comes free.
-    ids = ids if not most else ids[-1:] if first == len(ids) - 1 else as_ints(where[after == 0])
-    stack[depth : depth + len(ids)] = ids
-    return num_below, depth + len(ids)
+    first = most and after.argmin()
+    # Mostly no block comes free, or all do, or only a sequence's unfilled last one.
+    zeros = ids[:0] if after.item(first) else ids[first:] if first == len(ids) - 1 or not most else None
+    zeros = as_ints(where[after == 0]) if zeros is None else zeros
+    stack[depth : depth + len(zeros)] = zeros
+    return num_below, depth + len(zeros)
 
 
 def take(numbers: Longs, indices: Longs) -> Longs:
@@ -93,7 +93,7 @@ def copy_rows(dense: NDArray[np.int32], first_row: int, tables: list[Ints], num_
         copy_columns(dense, first_row + at, tables[at], width, ends.item(at))
 
 
-def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Longs, Longs, Longs, bytearray, int]:
+def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Longs, Longs, Longs, Longs, int]:
     where = frombuffer(row_numbers, INT64)
     starts, lengths = frombuffer(rows.num_planned, INT64)[where], frombuffer(rows.length, INT64)[where]
     counts = lengths - starts
@@ -104,8 +104,8 @@ def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Lon
     if caps is not None:
         is_decode &= counts <= frombuffer(caps, INT64)
     counts *= is_decode
-    bounds = array("q", (0,)) + as_longs(np.add.accumulate(counts))
-    return as_longs(starts), as_longs(starts + counts), bounds, bytearray(~is_decode), lengths.item(lengths.argmax())
+    bounds, undecided = array("q", bytes(8) + np.add.accumulate(counts).tobytes()), (~is_decode).nonzero()[0]
+    return as_longs(starts), as_longs(starts + counts), bounds, as_longs(undecided), lengths.item(lengths.argmax())
 
 
 def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, ends: Longs) -> tuple[Any, ...]:

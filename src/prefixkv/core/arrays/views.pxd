@@ -1,54 +1,77 @@
-# Cython's own way to a typed view takes longer than most of our loops. These views borrow the memory instead, and own
+# What Cython uses in place of `views.py`.
+#
+# Its own way to a typed view takes longer than most of our loops. These views borrow the memory instead, and own
 # nothing. Each index is still checked against their length.
 
-from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+cimport numpy as np
+from cpython.array cimport array, clone
+from cpython.object cimport Py_SIZE
+from libc.string cimport memcpy
 
 ctypedef int[::1] Int32s
 ctypedef long long[::1] Int64s
-ctypedef unsigned char[::1] Flags
 
 cdef extern from *:
     """
-    #define point_at(view, buffer) ((view).data = (char *)(buffer).buf, (view).shape[0] = (buffer).len / (buffer).itemsize)
+    #define point_at(view, start, count) ((view).data = (char *)(start), (view).shape[0] = (count))
     """
     void point_at(...)
+
+
+cdef inline int start() except -1:
+    return np.import_array()
 
 
 cdef inline bint is_compiled() noexcept:
     return True
 
 
-cdef inline int find_memory(items, Py_buffer *buffer, Py_ssize_t item_size) except -1:
-    PyObject_GetBuffer(items, buffer, PyBUF_SIMPLE)
-    PyBuffer_Release(buffer)
-    if buffer.itemsize != item_size:
-        raise TypeError("an array has items of the wrong size")
-    return 0
+cdef inline np.ndarray empty(np.npy_intp count, np.dtype dtype):
+    return np.PyArray_EMPTY(1, &count, dtype.type_num, 0)
+
+
+cdef inline np.ndarray contiguous(items, np.dtype dtype):
+    return np.PyArray_FROM_OTF(items, dtype.type_num, np.NPY_ARRAY_IN_ARRAY | np.NPY_ARRAY_FORCECAST)
+
+
+cdef inline Py_ssize_t count_items(items, int size) except -1:
+    if type(items) is array and (<array>items).ob_descr.itemsize == size:
+        return Py_SIZE(items)
+    if np.PyArray_Check(items) and np.PyArray_ITEMSIZE(items) == size and np.PyArray_IS_C_CONTIGUOUS(items):
+        return np.PyArray_SIZE(items)
+    raise TypeError(f"expected a contiguous array of {8 * size}-bit ints")
+
+
+cdef inline void *memory(items) noexcept:
+    return (<array>items).data.as_voidptr if type(items) is array else np.PyArray_DATA(<np.ndarray>items)
 
 
 cdef inline Int32s int32s(items):
-    cdef Py_buffer buffer
+    cdef Py_ssize_t count = count_items(items, 4)
     cdef Int32s view = None
-    find_memory(items, &buffer, 4)
-    point_at(view, buffer)
+    point_at(view, memory(items), count)
     return view
 
 
 cdef inline Int64s int64s(items):
-    cdef Py_buffer buffer
+    cdef Py_ssize_t count = count_items(items, 8)
     cdef Int64s view = None
-    find_memory(items, &buffer, 8)
-    point_at(view, buffer)
-    return view
-
-
-cdef inline Flags flags(items):
-    cdef Py_buffer buffer
-    cdef Flags view = None
-    find_memory(items, &buffer, 1)
-    point_at(view, buffer)
+    point_at(view, memory(items), count)
     return view
 
 
 cdef inline Int32s flat_int32s(items):
     return int32s(items)
+
+
+cdef inline array zeros(array like, Py_ssize_t count):
+    return clone(like, count, True)
+
+
+cdef inline np.ndarray as_dense_table(ids, Py_ssize_t width):
+    if width > count_items(ids, 4):
+        raise IndexError("a table is too short")
+    cdef np.npy_intp[3] shape = [1, 1, width]
+    cdef np.ndarray table = np.PyArray_EMPTY(3, shape, np.NPY_INT32, 0)
+    memcpy(np.PyArray_DATA(table), memory(ids), 4 * width)
+    return table

@@ -1,6 +1,21 @@
-"""How a loop reaches the items of an array. Uncompiled it needs no help; `views.pxd` has what Cython uses instead."""
+"""How a loop makes arrays, and reaches their items. `views.pxd` has what Cython uses in place of each of these."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefixkv.core.arrays.ints import Ints
+
+empty, contiguous = np.empty, np.ascontiguousarray
+zeros: Callable[[Ints, int], Ints] = operator.mul
+"""Given an `array` of one 0, it returns one of so many."""
+
+
+def start() -> None:
+    """Each module of loops calls this first."""
 
 
 def is_compiled() -> bool:
@@ -12,9 +27,14 @@ def int32s(items: Any) -> Any:
     return items
 
 
-int64s = flags = int32s
+int64s = int32s
 
 
 def flat_int32s(items: Any) -> Any:
     """The same for a contiguous numpy array of any shape, in row-major order."""
     return items.ravel()
+
+
+def as_dense_table(ids: Any, width: int) -> NDArray[np.int32]:
+    """Copy the first `width` of `ids` into an array of the shape `[1, 1, width]`."""
+    return np.ndarray((1, 1, width), np.int32, ids[:])

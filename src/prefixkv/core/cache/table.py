@@ -78,9 +78,10 @@ class BlockTable:
 
     def truncate(self, num_columns: int) -> None:
         first = num_columns * self.groups.count
-        if self.changes is not None and first < len(self.ids):
-            self.changes.append((self, first, len(self.ids)))
-        del self.ids[first:]
+        if first < len(self.ids):
+            if self.changes is not None:
+                self.changes.append((self, first, len(self.ids)))
+            del self.ids[first:]
 
     def punch(self, group: int, first: int, end: int) -> Ints:
         """Make holes of one group's columns [first, end), and return the ids that were there."""
@@ -95,8 +96,9 @@ class BlockTable:
     def keep_for(self, query: int, keep_last: bool = False) -> None:
         """Keep only the blocks that a sequence needs to resume at position `query`, and perhaps the last column."""
         self.truncate(num_columns := self.groups.count_columns(query))
-        for group, first, end in self.groups.passed_between(0, query) if self.groups.local else ():
-            self.punch(group, first, min(end, num_columns - keep_last))
+        if self.groups.local:
+            for group, first, end in self.groups.passed_between(0, query):
+                self.punch(group, first, min(end, num_columns - keep_last))
 
     def has_blocks_for(self, query: int) -> bool:
         """Whether the local groups have all the blocks that a sequence needs in order to resume at position `query`."""

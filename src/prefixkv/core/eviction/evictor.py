@@ -14,11 +14,11 @@ from typing import cast
 from prefixkv.core.cache.matching import last_resumable_column
 from prefixkv.core.cache.node import Node, ResumePoint
 from prefixkv.core.cache.tree import RadixTree
+from prefixkv.core.counters import Counters
 from prefixkv.core.eviction.history import History
 from prefixkv.core.eviction.leases import Lease, Leases
 from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.eviction.queue import WaitQueue
-from prefixkv.core.stats import Counters
 from prefixkv.errors import InvariantError
 
 

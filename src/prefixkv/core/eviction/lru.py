@@ -20,6 +20,9 @@ class LRU(EvictionPolicy):
     def __contains__(self, run: object) -> bool:
         return run in self._queue or run in self._returned
 
+    def admit(self, request: ServedRequest) -> None:
+        """Compiled code would have to enter the interpreter for the inherited method."""
+
     def add(self, run: CachedRun, request: ServedRequest | None) -> None:
         if request is not None:
             self._queue[run] = None

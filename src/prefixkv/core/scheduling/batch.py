@@ -8,8 +8,8 @@ from typing import Any, Final
 
 from prefixkv._checks import describe
 from prefixkv.core.arrays.ints import Ints, Longs
+from prefixkv.core.arrays.loops import attributes
 from prefixkv.core.arrays.step_loops import append_drafts, append_to_each, mark_computed
-from prefixkv.core.cache.table import BlockTable
 from prefixkv.core.scheduling.holder import Holders
 from prefixkv.core.scheduling.rows import Rows
 from prefixkv.core.scheduling.state import SequenceState
@@ -19,7 +19,7 @@ _MAX_BATCHES: Final = 16
 
 
 class Batch:
-    __slots__ = ("_by_table", "_list_indices", "_rows", "is_current", "row_numbers", "states", "tokens")
+    __slots__ = ("_list_indices", "_rows", "is_current", "row_numbers", "states", "tokens")
 
     def __init__(self, rows: Rows, states: list[SequenceState]) -> None:
         self.states = states
@@ -28,19 +28,12 @@ class Batch:
         self.is_current = True  # False once it is no longer remembered, or one of its sequences has closed.
         self._rows = rows
         self._list_indices: dict[SequenceState, int] | None = None
-        self._by_table: dict[BlockTable, int] | None = None
 
     @property
     def list_indices(self) -> dict[SequenceState, int]:
         if self._list_indices is None:
             self._list_indices = dict(zip(self.states, range(len(self.states))))
         return self._list_indices
-
-    @property
-    def list_indices_by_table(self) -> dict[BlockTable, int]:
-        if self._by_table is None:
-            self._by_table = {state.table: at for at, state in enumerate(self.states)}
-        return self._by_table
 
     def has(self, state: SequenceState) -> bool:
         return state in self.states if self._list_indices is None else state in self._list_indices
@@ -73,7 +66,7 @@ class RecentBatches:
     def read(self, sequences: list[Any]) -> Batch:
         """Return the batch of a host's list. Raises unless that has open sequences of this manager, each once."""
         try:
-            states = [sequence._state for sequence in sequences]
+            states = attributes(sequences, "_state")
         except AttributeError:
             stranger = next(item for item in sequences if not hasattr(item, "_state"))
             raise InvalidTypeError(f"plan takes sequences from open(), not {describe(stranger)}") from None

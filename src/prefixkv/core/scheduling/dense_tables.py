@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.arrays.ints import INT32, Ints
-from prefixkv.core.arrays.loops import copy_columns, copy_rows
+from prefixkv.core.arrays.loops import copy_rows, copy_table, patch_rows
 from prefixkv.core.cache.groups import Groups
-from prefixkv.core.cache.table import Change
+from prefixkv.core.cache.table import BlockTable, Change
 from prefixkv.core.scheduling.batch import Batch
 
 _COPY_BYTES = 2**18  # A step gets its own copy of an array up to this size. A larger one is lent, read-only.
@@ -38,6 +38,7 @@ class _Buffer:
         self._memory = np.zeros(capacity, INT32)
         self.dense = self._memory[:0].reshape(0, 0, 0)
         self._width = 0
+        self._rows: dict[BlockTable, int] = {}  # The tables of its first rows, in order, as far as was needed.
         self._num_written: Ints = array("i")  # For each row, the columns that may not be 0.
         self._num_references = self._count_references()
 
@@ -57,17 +58,16 @@ class _Buffer:
                 if old is not new:
                     break
                 num_kept += 1
-        if num_kept:
-            self._patch(batch, num_groups, num_kept)
+        while len(self._rows) > num_kept:
+            self._rows.popitem()
+        if num_kept and self.unseen:
+            for row in range(len(self._rows), num_kept):
+                self._rows[states[row].table] = row
+            patch_rows(self.dense, self.unseen, self._rows, self._num_written)
         if num_kept < len(states):
             copy_rows(self.dense, num_kept, [state.table.ids for state in states[num_kept:]], self._num_written)
         self.batch = batch
         self.unseen.clear()
-
-    def _patch(self, batch: Batch, num_groups: int, num_rows: int) -> None:
-        for table, first, end in self.unseen:
-            if (row := batch.list_indices_by_table.get(table, num_rows)) < num_rows:
-                copy_columns(self.dense, row, table.ids, first // num_groups, -(-end // num_groups), self._num_written)
 
     def _reshape(self, num_groups: int, height: int, width: int) -> None:
         if self.dense.nbytes <= _COPY_BYTES:
@@ -75,7 +75,7 @@ class _Buffer:
         else:
             copy_rows(self.dense, 0, [_NO_IDS] * len(self._num_written), self._num_written)
         self.dense = self._memory[: num_groups * height * width].reshape(num_groups, height, width)
-        self._width, self._num_written = width, array("i", (0,)) * height
+        self._width, self._rows, self._num_written = width, {}, array("i", (0,)) * height
 
     def _count_references(self) -> int:
         return sys.getrefcount(self._memory)
@@ -98,7 +98,7 @@ class DenseTables:
         if not groups.count or not height:
             return np.empty((groups.count, height, 0), INT32)
         if height == 1 and groups.count == 1 and not groups.local and width * 4 <= _COPY_BYTES:
-            return np.ndarray((1, 1, width), INT32, batch.states[0].table.ids[:])
+            return copy_table(batch.states[0].table.ids, width)
         if width > _EXACT_WIDTH:
             width += -width % _STRIDE
         buffer = self._take_buffer(batch, size := groups.count * height * width)

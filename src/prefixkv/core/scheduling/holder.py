@@ -16,11 +16,11 @@ from prefixkv.core.arrays.loops import without
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE, BlockTable, Change
 from prefixkv.core.cache.tree import RadixTree
+from prefixkv.core.counters import Counters
 from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.eviction.queue import WaitQueue
 from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.scheduling.rows import Rows
-from prefixkv.core.stats import Counters
 from prefixkv.core.values.content import Content
 from prefixkv.core.values.hashing import root_hash
 

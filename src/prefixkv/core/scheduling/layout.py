@@ -100,9 +100,9 @@ class Layout:
 
     def slots(self, group: int = 0) -> NDArray[np.int64]:
         """`[T]`: where to write each token's K and V, as `block * block_size + offset`."""
-        slots: NDArray[np.int64] = find_slots(
-            self.block_tables(group), self.positions, self.query_start, self.block_size
-        )
+        if type(group) is not int or not 0 <= group < len(self._tables):
+            group = check_group(group, len(self._tables))
+        slots: NDArray[np.int64] = find_slots(self._tables, group, self.positions, self.query_start, self.block_size)
         return slots
 
     def lookahead_slots(self, group: int = 0) -> NDArray[np.int64]:

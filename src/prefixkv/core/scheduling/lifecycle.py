@@ -13,6 +13,7 @@ from prefixkv.core.scheduling.open_steps import OpenStep, OpenSteps
 from prefixkv.core.scheduling.state import SequenceState
 from prefixkv.core.scheduling.working_states import WorkingStates
 from prefixkv.core.values.content import outside_atomic
+from prefixkv.errors import StateError
 
 
 class OpenBuilder(Protocol):
@@ -28,7 +29,7 @@ class OpenBuilder(Protocol):
 
 
 class Lifecycle:
-    """`Sequence` and `Step` have checked the arguments, so nothing here refuses."""
+    """`Sequence` and `Step` have checked the arguments."""
 
     def __init__(self, holders: Holders, open_steps: OpenSteps, max_running: int | None, key_lookahead: int) -> None:
         self.key_lookahead = key_lookahead
@@ -51,13 +52,26 @@ class Lifecycle:
         self.abandoned: deque[SequenceState] = deque()
         self.abandoned_steps: deque[OpenStep] = deque()
 
-    def set_lookahead(self, lookahead: int) -> None:
+    def begin_step(self, lookahead: int) -> None:
+        """End what the host has dropped. Raises `StateError` while a builder is open."""
+        if self.builder is not None and not self.builder.is_abandoned:
+            raise StateError("a builder is open: finish or abort it first")
+        if self.abandoned or self.abandoned_steps or self.builder is not None:
+            self.abort_abandoned()
+            self.close_abandoned()
         if lookahead > self.lookahead:
             longs_as_numpy(self.holders.rows.writable_end).fill(-1)
         self.lookahead = lookahead
 
-    def commit(self, step: OpenStep) -> None:
-        """End the oldest open step."""
+    def commit(self, step: OpenStep) -> bool:
+        """Commit it if it is the oldest open step, and say whether it is."""
+        if self.abandoned_steps:
+            self.abort_abandoned()
+        if step.earlier is not None and step.status == "open":
+            step.status = "committed"
+            return True
+        if step.status != "open" or self.open_steps.steps[0] is not step:
+            return False
         step.status = "committed"
         del self.open_steps.steps[0]
         if step.copies:
@@ -76,6 +90,7 @@ class Lifecycle:
             self.send_back_lost()
         if self.open_steps.deferred:
             self._release_deferred()
+        return True
 
     def abort(self, step: OpenStep) -> None:
         """Undo `step` and the steps planned after it."""
@@ -90,6 +105,13 @@ class Lifecycle:
         if self.key_lookahead and tokens:
             self.prepare_append(state)
         state.append(tokens, draft, unknown)
+
+    def append_to_all(self, step: OpenStep, tokens: Ints, num_ready: int) -> bool:
+        """Give each sequence of an open step a token if all are ready and open, as is usual. Say whether they are."""
+        batch = step.batch
+        if is_usual := step.status == "open" and batch.is_current and len(tokens) == num_ready == len(batch.states):
+            self.append_sampled(step, batch, tokens)
+        return is_usual
 
     def append_sampled(self, step: OpenStep, batch: Batch, tokens: Ints) -> None:
         if self.key_lookahead:

@@ -60,8 +60,8 @@ class OpenStep:
     """The manager's record of one step, in which `batch.states[i]` computes the positions [starts[i], ends[i])."""
 
     __slots__ = (
-        "_appended", "_lengths", "admitted", "batch", "claims", "columns_before", "copies", "ends", "forks", "origins",
-        "ready", "starts", "states", "status",
+        "_appended", "_lengths", "admitted", "batch", "claims", "columns_before", "copies", "earlier", "ends", "forks",
+        "origins", "starts", "states", "status",
     )  # fmt: skip
 
     def __init__(self, batch: Batch, starts: Longs, ends: Longs) -> None:
@@ -69,7 +69,8 @@ class OpenStep:
         self.starts = starts
         self.ends = ends
         self.status = "open"
-        self.ready: list[bool] | None = None  # Who has its last token in it, unless all do.
+        # A step in which nothing runs holds no other up, so it is not listed as open. These mark its turn.
+        self.earlier: list[OpenStep] | None = None
         self.admitted: dict[SequenceState, int] = {}  # Those that held nothing before, with their lengths.
         self.copies: dict[SequenceState, CopyOnWrite] = {}
         self.forks: dict[SequenceState, Range] = {}  # Those made since it was planned, which share its outcome.

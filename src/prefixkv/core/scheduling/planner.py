@@ -55,14 +55,15 @@ class Plan(Grants):
         self.waiting: list[int] = []  # Those that wait for work that is under way.
         self.preempted: dict[int, SequenceState] = {}  # By list index, the state that each victim goes on with.
 
-    def walk(self, bounds: Longs, undecided: bytearray, caps: list[int] | None) -> None:
+    def walk(self, bounds: Longs, undecided: Longs, caps: list[int] | None) -> None:
         """Decide on the `undecided`. The rest decode while the budget lasts: `bounds` sums up their tokens."""
         states, cursor = self._batch.states, 0
         receivers = self._prepare(caps)
+        num_decided, num_undecided = 0, len(undecided)
         while True:
-            at = undecided.find(1, cursor, self._stop)
-            if at < 0:
-                at = cursor if cursor > self._stop else self._stop
+            at = upcoming = undecided[num_decided] if num_decided < num_undecided else len(states)
+            if at > self._stop:
+                at = max(cursor, self._stop)
             if at > cursor:
                 if (num_tokens := bounds[at] - bounds[cursor]) > self._budget:
                     at = bisect_right(bounds, bounds[cursor] + max(0, self._budget), cursor, at) - 1
@@ -71,6 +72,8 @@ class Plan(Grants):
                 self.num_running += at - cursor
             if at >= self._stop or self._budget <= 0:
                 break
+            if at == upcoming:
+                num_decided += 1
             cursor, state = at + 1, states[at]
             cap = self._budget if caps is None else min(caps[at], self._budget)
             if state.is_admitted:
@@ -185,9 +188,9 @@ class Plan(Grants):
         placement = state.placement_after(match) if self._groups.needs_points else None
         if self._checkpointing and placement:
             self._checkpointing.want_branches(state, placement, self._batch.states, at)
-        chunk = start, self._end_within_budget(state, placement, start, cap, unsplittable)
+        wanted_end = self._end_within_budget(state, placement, start, cap, unsplittable)
         blocks = spare - cost.unheld_blocks - must_copy * self._groups.count
-        if (end := self._end_within_blocks(chunk, match.table.num_columns, blocks, unsplittable)) == start:
+        if (end := self._end_within_blocks(start, wanted_end, match.table.num_columns, blocks, unsplittable)) == start:
             return False
         self._give_hit(state, match, placement)
         self._run(at, state, start, end, must_copy)
@@ -259,18 +262,18 @@ class Plan(Grants):
     def _continue(self, at: int, state: SequenceState, start: int, cap: int, unsplittable: list[Range]) -> None:
         if not self._keeps_ids and self._skips_or_waits(at, state, start, cap, unsplittable):
             return
-        chunk = start, self._end_within_budget(state, state.placement, start, cap, unsplittable)
-        while chunk[1] > start:
+        wanted_end = self._end_within_budget(state, state.placement, start, cap, unsplittable)
+        while wanted_end > start:
             tail = self._shared_tail(state, start)
             must_copy, num_columns = tail is not None, state.table.num_columns
             blocks = self._available - must_copy * self._groups.count
-            if (end := self._end_within_blocks(chunk, num_columns, blocks, unsplittable)) > start:
+            if (end := self._end_within_blocks(start, wanted_end, num_columns, blocks, unsplittable)) > start:
                 self._run(at, state, start, end, must_copy)
                 return
             if not self._preempts:
                 self._starve(at)
                 return
-            end = least_end(start, unsplittable) if self._groups.needs_points else chunk[1]
+            end = least_end(start, unsplittable) if self._groups.needs_points else wanted_end
             num_lacking = self._count_needed(num_columns, end, must_copy) - self._available
             # If only the copy does not fit, the first sequence is the last victim: it comes back without the block.
             is_quiet = not (self._lifecycle.open_steps.steps or self._transfers_hold_blocks())
@@ -311,9 +314,9 @@ class Plan(Grants):
                 return first if first > start else last if is_first_work else start
         return end
 
-    def _end_within_blocks(self, chunk: Range, num_columns: int, blocks: int, unsplittable: list[Range]) -> int:
-        """Return the end of `chunk` if so many more `blocks` reach it. Stopping short helps only if some come back."""
-        (start, end), groups = chunk, self._groups
+    def _end_within_blocks(self, start: int, end: int, num_columns: int, blocks: int, unsplittable: list[Range]) -> int:
+        """Return `end` if so many more `blocks` reach it. Stopping short helps only if some come back."""
+        groups = self._groups
         if not groups.count:
             return end
         reach = start if blocks < 0 else (num_columns + blocks // groups.count) * groups.block_size - self._lookahead

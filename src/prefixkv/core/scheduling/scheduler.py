@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from itertools import compress
 from operator import eq, lt
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
@@ -23,14 +23,16 @@ from prefixkv.core.scheduling.layout import Layout, layout_class, no_state_work
 from prefixkv.core.scheduling.lifecycle import Lifecycle
 from prefixkv.core.scheduling.open_steps import OpenStep
 from prefixkv.core.scheduling.planner import Plan
+from prefixkv.core.scheduling.request import RequestInfo
 from prefixkv.core.scheduling.state import SequenceState
+from prefixkv.core.values.content import Content
 from prefixkv.errors import CapacityError
 
-Mask = list[bool] | None
-"""Which items of a list are meant; `None` for all. It can be shorter than the list."""
+Handles = list[Any]
+"""The host's `Sequence` objects."""
 
-Outcome = tuple[OpenStep, Layout, Mask, Plan | None]
-"""The step; who runs, of those passed; and the plan, if some do not run."""
+Outcome = tuple[OpenStep, Layout, Handles, Handles, Handles, Handles, Handles]
+"""A `Step`'s record and its layout; then its `sequences`, `ready`, `starved`, `waiting` and `preempted`."""
 
 _NO_COPIES: Final = np.empty((0, 2), INT64)
 
@@ -51,90 +53,117 @@ class Scheduler:
         self._tables = DenseTables(groups, holders.table_changes)
         self._layout_class, self._windows = layout_class(groups.kinds)
 
-    def check_capacity(
-        self, length: int, unsplittable: list[Range], lookahead: int = 0, state: SequenceState | None = None
-    ) -> None:
+    def open(self, content: Content, max_cached: int, store: bool, resume_at: tuple[int, ...]) -> SequenceState:
+        holders, length = self._lifecycle.holders, len(content.tokens)
+        if length > self._safe_length:
+            self._check_capacity(length, content.atomic_ranges(), 0, None)
+        holders.counters.open_sequences += 1
+        return SequenceState(holders, content, RequestInfo(length, max_cached, resume_at), store and holders.use_cache)
+
+    def plan(self, sequences: Handles, budget: int, caps: list[int] | None, preempts: bool, lookahead: int) -> Outcome:
+        """Open the next step. It takes a `Plan` only if some sequence does not just decode into blocks that it has."""
+        lifecycle = self._lifecycle
+        batch, count, earlier_lookahead = lifecycle.batches.read(sequences), len(sequences), lifecycle.lookahead
+        lifecycle.begin_step(lookahead)
+        decodes = find_decodes(self._rows, batch.row_numbers, None if caps is None else array("Q", caps))
+        starts, ends, bounds, undecided, longest = decodes
+        if not undecided and 0 < bounds[count] <= budget and not (self._states and self._states.due):
+            step = self._open(batch, starts, ends)
+            return step, self._lay_out(step), sequences, sequences.copy(), [], [], []
+
+        try:
+            if longest + lookahead > self._safe_length:
+                self._check_capacities(sequences, batch, undecided, lookahead)
+        except CapacityError:
+            lifecycle.lookahead = earlier_lookahead
+            raise
+        self._evictor.leases.expire()  # The host's clock can raise, so it is read before anything changes.
+        plan = Plan(lifecycle, self._evictor, self.fetcher, batch, starts, ends, budget, preempts)
+        plan.walk(bounds, undecided, caps)
+        plan.allocate_blocks()
+        if plan.num_running == count:
+            return self._pack(plan, sequences, batch, starts, ends, [], [], [])
+        if preempts and plan.starved and not (plan.num_running or plan.waiting or plan.preempted):
+            first = batch.states[plan.starved[0]]
+            if not first.request.may_force_entry(len(first.tokens)) and not lifecycle.open_steps.steps:
+                first.request.num_forced_entries -= 1  # Holding it back lets nobody else run, so allow it once more.
+                return self.plan(sequences, budget, caps, preempts, lookahead)
+        return self._pack_those_that_run(plan, sequences, batch)
+
+    def begin(self, lookahead: int) -> Builder:
+        self._evictor.leases.expire()
+        self._lifecycle.begin_step(lookahead)
+        return Builder(self._lifecycle, self._evictor, self.fetcher)
+
+    def finish(self, builder: Builder, sequences: Handles) -> Outcome:
+        builder.close()
+        batch = self._lifecycle.batches.of(list(builder.starts))
+        starts, ends = array("Q", builder.starts.values()), take(self._rows.num_planned, batch.row_numbers)
+        return self._pack(builder, sequences, batch, starts, ends, [], [], [])
+
+    def _check_capacity(self, length: int, unsplittable: list[Range], lookahead: int, sequence: Any) -> None:
         """Raise if a sequence could not run even in an empty pool."""
-        if length + lookahead <= self._safe_length:
-            return
         if (peak := self._groups.peak_blocks(length, unsplittable, lookahead)) > self._num_blocks:
             slots = f" and {lookahead} look-ahead slots" if lookahead else ""
             raise CapacityError(
                 f"a sequence of {length} tokens{slots} needs {peak} blocks at once, and the pool has "
                 f"{self._num_blocks}: shorten or close it, or use a larger pool",
-                state,
+                sequence,
             )
 
-    def plan(self, batch: Batch, budget: int, caps: list[int] | None, preempts: bool, lookahead: int) -> Outcome:
-        """Open the next step. It takes a `Plan` only if some sequence does not just decode into blocks that it has."""
-        lifecycle, count = self._lifecycle, len(batch.states)
-        if lookahead != lifecycle.lookahead:
-            lifecycle.set_lookahead(lookahead)
-        decodes = find_decodes(self._rows, batch.row_numbers, None if caps is None else array("Q", caps))
-        starts, ends, bounds, undecided, longest = decodes
-        if 1 not in undecided and 0 < bounds[count] <= budget and not (self._states and self._states.due):
-            step = self._open(batch, starts, ends)
-            return step, self._lay_out(step), None, None
-
-        if longest + lookahead > self._safe_length:
-            self._check_capacities(batch, undecided, lookahead)
-        self._evictor.leases.expire()  # The host's clock can raise, so it is read before anything changes.
-        plan = Plan(lifecycle, self._evictor, self.fetcher, batch, starts, ends, budget, preempts)
-        plan.walk(bounds, undecided, caps)
-        plan.allocate_blocks()
-        if preempts and plan.starved and not (plan.num_running or plan.waiting or plan.preempted):
-            first = batch.states[plan.starved[0]]
-            if not first.request.may_force_entry(len(first.tokens)) and not lifecycle.open_steps.steps:
-                first.request.num_forced_entries -= 1  # Holding it back lets nobody else run, so allow it once more.
-                return self.plan(batch, budget, caps, preempts, lookahead)
-        if plan.num_running == count:
-            return self._pack(plan, batch, starts, ends, None, None)
-        starts, ends, states = starts[: plan.num_walked], ends[: plan.num_walked], batch.states[: plan.num_walked]
-        running = [True] * plan.num_walked
-        if plan.num_running < plan.num_walked:
-            running = list(map(lt, starts, ends))
-            starts, ends = array("Q", compress(starts, running)), array("Q", compress(ends, running))
-            states = list(compress(states, running))
-        return self._pack(plan, lifecycle.batches.of(states), starts, ends, running, plan)
-
-    def begin(self, lookahead: int) -> Builder:
-        self._evictor.leases.expire()
-        self._lifecycle.set_lookahead(lookahead)
-        return Builder(self._lifecycle, self._evictor, self.fetcher)
-
-    def finish(self, builder: Builder) -> Outcome:
-        builder.close()
-        batch = self._lifecycle.batches.of(list(builder.starts))
-        starts, ends = array("Q", builder.starts.values()), take(self._rows.num_planned, batch.row_numbers)
-        return self._pack(builder, batch, starts, ends, None, None)
-
-    def _check_capacities(self, batch: Batch, undecided: bytearray, lookahead: int) -> None:
-        lengths = longs_as_numpy(take(self._rows.length, batch.row_numbers))
-        for at in (lengths > self._safe_length - lookahead).nonzero()[0].tolist():
+    def _check_capacities(self, sequences: Handles, batch: Batch, undecided: Longs, lookahead: int) -> None:
+        lengths = longs_as_numpy(take(self._rows.length, take(batch.row_numbers, undecided)))
+        for at in longs_as_numpy(undecided)[lengths > self._safe_length - lookahead].tolist():
             state = batch.states[at]
-            if undecided[at] and state.num_planned < len(state.tokens):
-                self.check_capacity(len(state.tokens), state.unsplittable_ranges(), lookahead, state)
+            if state.num_planned < len(state.tokens):
+                self._check_capacity(len(state.tokens), state.unsplittable_ranges(), lookahead, sequences[at])
+
+    def _pack_those_that_run(self, plan: Plan, listed: Handles, batch: Batch) -> Outcome:
+        starved, waiting = [listed[at] for at in plan.starved], [listed[at] for at in plan.waiting]
+        for at, successor in plan.preempted.items():
+            listed[at]._state = successor
+        preempted, count = [listed[at] for at in sorted(plan.preempted)], plan.num_walked
+        sequences, states, starts, ends = listed[:count], batch.states[:count], plan.starts[:count], plan.ends[:count]
+        if plan.num_running < count:
+            runs = list(map(lt, starts, ends))
+            sequences, states = list(compress(sequences, runs)), list(compress(states, runs))
+            starts, ends = array("Q", compress(starts, runs)), array("Q", compress(ends, runs))
+        return self._pack(
+            plan, sequences, self._lifecycle.batches.of(states), starts, ends, starved, waiting, preempted
+        )
 
     def _pack(
-        self, grants: Grants, batch: Batch, starts: Longs, ends: Longs, running: Mask, plan: Plan | None
+        self,
+        grants: Grants,
+        sequences: Handles,
+        batch: Batch,
+        starts: Longs,
+        ends: Longs,
+        starved: Handles,
+        waiting: Handles,
+        preempted: Handles,
     ) -> Outcome:
         """Open the step in which all of `batch` run."""
         if batch.states:
             step = self._open(batch, starts, ends)
             state_work = grants.hand_over(step)
         else:
-            step, state_work = OpenStep(batch, starts, ends), None  # It holds no other up, so it is not listed as open.
+            step, state_work = OpenStep(batch, starts, ends), None
+            step.earlier = self._lifecycle.open_steps.steps[:]
         layout = self._lay_out(step)
         if state_work is not None:
             layout.states = state_work
         if step.copies:
             layout.copies = np.array(step.copy_pairs(), np.int64)
             self._lifecycle.holders.counters.copied_blocks += len(layout.copies)
+        ready = sequences.copy()
+        if len(layout.logit_rows) < len(ready):
+            ready = list(compress(sequences, map(eq, ends, map(len, batch.tokens))))
         if self._states is not None:
             self._lifecycle.send_back_lost()
             if not self._groups.count:
                 self._evictor.drop_blockless_ends()
-        return step, layout, running, plan
+        return step, layout, sequences, ready, starved, waiting, preempted
 
     def _open(self, batch: Batch, starts: Longs, ends: Longs) -> OpenStep:
         put(self._rows.num_planned, batch.row_numbers, ends, 0)
@@ -145,8 +174,6 @@ class Scheduler:
         batch, rows, groups, lookahead = step.batch, self._rows, self._groups, self._lifecycle.lookahead
         arrays = lay_out(rows, batch.row_numbers, batch.tokens, step.starts, step.ends)
         token_ids, positions, query_start, seq_lens, logit_rows, longest = arrays
-        if len(logit_rows) < len(batch.states):
-            step.ready = list(map(eq, step.ends, map(len, batch.tokens)))
         tables = self._tables.snapshot(batch, longest + lookahead)
         layout = self._layout_class(
             groups.block_size, self._windows, token_ids, positions, query_start, seq_lens, logit_rows, _NO_COPIES,

@@ -24,13 +24,15 @@ from prefixkv.core.values.content import Content, outside_atomic, spans_within
 
 class SequenceState(BlockHolder):
     __slots__ = (
-        "__weakref__", "_other_drafts", "has_unknown_drafts", "hit_length", "is_closed", "is_victim", "max_received",
-        "may_have_drafts", "num_to_receive", "placement", "row", "rows", "unknown_positions",
+        "__weakref__", "_other_drafts", "computed_at_close", "has_unknown_drafts", "hit_length", "is_closed",
+        "is_victim", "max_received", "may_have_drafts", "num_to_receive", "placement", "row", "rows",
+        "unknown_positions",
     )  # fmt: skip
 
     def __init__(self, holders: Holders, content: Content, request: RequestInfo, publishes: bool) -> None:
         BlockHolder.__init__(self, holders, content, request, publishes)
         self.is_closed = False
+        self.computed_at_close = 0
         self.is_victim = False  # Whether it was `plan`, and not the host, that last preempted it.
         self.hit_length = 0  # The tokens that it reused when it was admitted.
         self.may_have_drafts = False
@@ -43,8 +45,6 @@ class SequenceState(BlockHolder):
         self.rows = rows = holders.rows
         self.row = row = rows.add()
         rows.length[row], rows.last_token[row] = len(self.tokens), self.tokens[-1]
-        rows.num_planned[row] = rows.num_computed[row] = rows.num_sent[row] = 0
-        rows.writable_end[row], rows.next_update_position[row] = -1, NEVER
 
     @property
     def num_known(self) -> int:
@@ -348,6 +348,7 @@ class SequenceState(BlockHolder):
             child.table.extend(self.table.columns(0, tree.groups.count_columns(self.num_planned)).ids)
             tree.allocator.hold(child.table.blocks())
             child.last_node = self.last_node and tree.lock(self.last_node, self.last_node.end_column)
+            child.resend_table()
             child._set_progress(self.num_planned, self.num_computed)
             child.shares_blocks = self.shares_blocks = True
             if self in self.holders.duplicates:
@@ -369,7 +370,7 @@ class SequenceState(BlockHolder):
 
     def close(self) -> None:
         """Take no more calls. It keeps its blocks until `retire`."""
-        self.is_closed = True
+        self.is_closed, self.computed_at_close = True, self.num_computed
         if not self.is_admitted:
             self.holders.queue.discard(self)
 

@@ -17,13 +17,13 @@ import numpy as np
 from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Reason, ResumePoint
+from prefixkv.core.counters import Counters
 from prefixkv.core.eviction.evictor import Need
 from prefixkv.core.eviction.points import ResumePoints
 from prefixkv.core.scheduling.indices import Indices
 from prefixkv.core.scheduling.layout import StateWork
 from prefixkv.core.scheduling.placement import Placement
 from prefixkv.core.scheduling.state import SequenceState
-from prefixkv.core.stats import Counters
 
 Allocate = Callable[[int, Need], "Ints | None"]
 
