@@ -47,7 +47,7 @@ def _require(condition: object, fault: str) -> None:
 
 
 def _check_blocks(parts: Parts, held: list[Ints], published: list[Ints]) -> None:
-    allocator, ref_counts = parts.tree.allocator, as_numpy(parts.tree.allocator.ref_counts)
+    allocator, ref_counts = parts.tree.allocator, parts.tree.allocator.ref_counts.obj
     holds, listings = (
         np.bincount(np.frombuffer(b"".join(tables), np.int32) - HOLE, minlength=allocator.num_blocks + 1)[1:]
         for tables in (held, published)

@@ -12,6 +12,8 @@ Ints: TypeAlias = "array[int]"
 """32 bits each. Block ids are `"i"`. Tokens are `"I"`, because CPython fills unsigned arrays several times faster."""
 Longs: TypeAlias = "array[int]"
 """64 bits each: a number for each sequence."""
+Numbers: TypeAlias = Any
+"""The memoryview of a numpy array, which is its `obj`. What lasts is kept so, since numpy then needs no new view."""
 
 INT32: Final = np.dtype(np.int32)
 INT64: Final = np.dtype(np.int64)

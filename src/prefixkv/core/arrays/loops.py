@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.arrays import vectorized, views
-from prefixkv.core.arrays.ints import Ints, Longs
+from prefixkv.core.arrays.ints import Ints, Longs, Numbers
 
 views.start()
 COMPILED = bool(views.is_compiled())
@@ -76,7 +76,7 @@ def without(ints: Ints, value: int) -> Ints:
     return rest
 
 
-def add(counts: Ints, ids: Ints, amount: int, limit: int) -> int:
+def add(counts: Numbers, ids: Ints, amount: int, limit: int) -> int:
     """Add `amount` to the counts at the distinct `ids`, and return how many were below `limit` before."""
     if len(ids) > _FEW_BLOCKS:
         return vectorized.add(counts, ids, amount, limit)
@@ -89,7 +89,7 @@ def add(counts: Ints, ids: Ints, amount: int, limit: int) -> int:
     return num_below
 
 
-def subtract(counts: Ints, ids: Ints, amount: int, stack: Ints, depth: int) -> tuple[int, int]:
+def subtract(counts: Numbers, ids: Ints, amount: int, stack: Ints, depth: int) -> tuple[int, int]:
     """Undo `add`, and push the ids whose count is now 0. Return how many counts are below `amount`, and the depth."""
     if len(ids) > _FEW_BLOCKS:
         return vectorized.subtract(counts, ids, amount, stack, depth)
@@ -106,7 +106,7 @@ def subtract(counts: Ints, ids: Ints, amount: int, stack: Ints, depth: int) -> t
     return num_below, depth
 
 
-def take(numbers: Longs, indices: Longs) -> Longs:
+def take(numbers: Numbers, indices: Longs) -> Longs:
     """Return `numbers[indices]`."""
     if len(indices) > _FEW_ITEMS:
         return vectorized.take(numbers, indices)
@@ -117,7 +117,7 @@ def take(numbers: Longs, indices: Longs) -> Longs:
     return taken
 
 
-def put(numbers: Longs, indices: Longs, values: Longs, addend: int) -> None:
+def put(numbers: Numbers, indices: Longs, values: Longs, addend: int) -> None:
     """Set `numbers[indices] = values + addend`."""
     if len(indices) > _FEW_ITEMS:
         vectorized.put(numbers, indices, values, addend)

@@ -20,8 +20,8 @@ _LONG = array("q", (0,))
 def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Longs, Longs, Longs, Longs, int]:
     """Find who only decodes, with drafts or without, into blocks that are its own to write, and within its cap.
 
-    Returns where each starts and ends; how many tokens come before each, and in all; the list indices of the others,
-    whose ranges are empty; and the greatest length.
+    Returns where each starts and ends; a running total of their tokens, from 0; the list indices of the others, whose
+    ranges are empty and whose part in that total means nothing; and the greatest length.
     """
     count = len(row_numbers)
     if count > _FEW_ROWS:
@@ -38,11 +38,12 @@ def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Lon
         start, end = num_planned[row], length[row]
         if end > longest:
             longest = end
+        bound_of[at + 1] = bound_of[at] + end - start
         is_decode = start + 1 == end or (start == draft_start[row] and end == draft_end[row])
         if not is_decode or end > writable_end[row] or (caps is not None and caps[at] < end - start):
             end, undecided_at[num_undecided] = start, at
             num_undecided += 1
-        start_of[at], end_of[at], bound_of[at + 1] = start, end, bound_of[at] + end - start
+        start_of[at], end_of[at] = start, end
     return starts, ends, bounds, undecided if num_undecided == count else undecided[:num_undecided], longest
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy import frombuffer
 from numpy.typing import NDArray
 
-from prefixkv.core.arrays.ints import INT32, INT64, Ints, Longs, as_ints, as_longs
+from prefixkv.core.arrays.ints import INT32, INT64, Ints, Longs, Numbers, as_ints, as_longs
 
 _SCALARS = [np.array(amount, INT32) for amount in range(3)]  # numpy is slow to take a Python int.
 _ONE = np.ones((), INT64)
@@ -36,16 +36,16 @@ def without(ints: Ints, value: int) -> Ints:
     return as_ints(items[items != value])
 
 
-def add(counts: Ints, ids: Ints, amount: int, limit: int) -> int:
-    count_of, where = frombuffer(counts, INT32), frombuffer(ids, INT32).astype(np.intp)
+def add(counts: Numbers, ids: Ints, amount: int, limit: int) -> int:
+    count_of, where = counts.obj, frombuffer(ids, INT32).astype(np.intp)
     before = count_of[where]
     if amount:
         count_of[where] = before + _SCALARS[amount]
     return limit and int(np.count_nonzero(before < _SCALARS[limit]))
 
 
-def subtract(counts: Ints, ids: Ints, amount: int, stack: Ints, depth: int) -> tuple[int, int]:
-    count_of, where = frombuffer(counts, INT32), frombuffer(ids, INT32).astype(np.intp)
+def subtract(counts: Numbers, ids: Ints, amount: int, stack: Ints, depth: int) -> tuple[int, int]:
+    count_of, where = counts.obj, frombuffer(ids, INT32).astype(np.intp)
     count_of[where] = after = count_of[where] - _SCALARS[amount]
     most = after.item(after.argmax())
     num_below = len(ids) if most < amount else int(np.count_nonzero(after < _SCALARS[amount]))
@@ -57,13 +57,13 @@ def subtract(counts: Ints, ids: Ints, amount: int, stack: Ints, depth: int) -> t
     return num_below, depth + len(zeros)
 
 
-def take(numbers: Longs, indices: Longs) -> Longs:
-    return as_longs(frombuffer(numbers, INT64)[frombuffer(indices, INT64)])
+def take(numbers: Numbers, indices: Longs) -> Longs:
+    return as_longs(numbers.obj[frombuffer(indices, INT64)])
 
 
-def put(numbers: Longs, indices: Longs, values: Longs, addend: int) -> None:
+def put(numbers: Numbers, indices: Longs, values: Longs, addend: int) -> None:
     new = frombuffer(values, INT64)
-    frombuffer(numbers, INT64)[frombuffer(indices, INT64)] = new + addend if addend else new
+    numbers.obj[frombuffer(indices, INT64)] = new + addend if addend else new
 
 
 def copy_columns(dense: NDArray[np.int32], row: int, ids: Ints, first: int, end: int) -> None:
@@ -95,23 +95,28 @@ def copy_rows(dense: NDArray[np.int32], first_row: int, tables: list[Ints], num_
 
 def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Longs, Longs, Longs, Longs, int]:
     where = frombuffer(row_numbers, INT64)
-    starts, lengths = frombuffer(rows.num_planned, INT64)[where], frombuffer(rows.length, INT64)[where]
-    counts = lengths - starts
-    is_decode = counts == _ONE
-    if np.count_nonzero(ends_in_drafts := frombuffer(rows.draft_end, INT64)[where] == lengths):
-        is_decode |= ends_in_drafts & (frombuffer(rows.draft_start, INT64)[where] == starts)
-    is_decode &= lengths <= frombuffer(rows.writable_end, INT64)[where]
+    starts, lengths = rows.num_planned.obj[where], rows.length.obj[where]
+    longest, is_undecided = lengths.item(lengths.argmax()), starts + _ONE != lengths
+    bounds = _count_up(len(where) + 1)
+    if rows.has_had_drafts:
+        is_undecided &= (rows.draft_start.obj[where] != starts) | (rows.draft_end.obj[where] != lengths)
+        bounds = array("q", (0,)) + as_longs(np.add.accumulate(lengths - starts))
+    is_undecided |= lengths > rows.writable_end.obj[where]
     if caps is not None:
-        is_decode &= counts <= frombuffer(caps, INT64)
-    counts *= is_decode
-    bounds, undecided = array("q", bytes(8) + np.add.accumulate(counts).tobytes()), (~is_decode).nonzero()[0]
-    return as_longs(starts), as_longs(starts + counts), bounds, as_longs(undecided), lengths.item(lengths.argmax())
+        is_undecided |= lengths - starts > frombuffer(caps, INT64)
+    undecided = is_undecided.nonzero()[0]
+    lengths[undecided] = starts[undecided]
+    return as_longs(starts), as_longs(lengths), bounds, as_longs(undecided.astype(INT64, copy=False)), longest
+
+
+def _count_up(count: int) -> Longs:
+    return as_longs(_RAMP[:count] if count <= len(_RAMP) else np.arange(count, dtype=INT64))
 
 
 def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, ends: Longs) -> tuple[Any, ...]:
     count, where = len(row_numbers), frombuffer(row_numbers, INT64)
     first, last = frombuffer(starts, INT64), frombuffer(ends, INT64)
-    lengths, token_ids = frombuffer(rows.length, INT64)[where], frombuffer(rows.last_token, INT64)[where]
+    lengths, token_ids = rows.length.obj[where], rows.last_token.obj[where]
     seq_lens, longest = last.astype(INT32), last.item(last.argmax())
     chunks = (first + _ONE != lengths).nonzero()[0].tolist()
     if not chunks:
@@ -181,14 +186,14 @@ def _offsets(size: int) -> NDArray[np.int64]:
 
 def mark_computed(rows: Any, row_numbers: Longs, ends: Longs) -> list[int]:
     where, last = frombuffer(row_numbers, INT64), frombuffer(ends, INT64)
-    frombuffer(rows.num_computed, INT64)[where] = last
-    due: list[int] = (last >= frombuffer(rows.next_update_position, INT64)[where]).nonzero()[0].tolist()
+    rows.num_computed.obj[where] = last
+    due: list[int] = (last >= rows.next_update_position.obj[where]).nonzero()[0].tolist()
     return due
 
 
 def append_to_each(rows: Any, row_numbers: Longs, tokens: list[Ints], ids: Ints) -> Longs:
-    where, lengths = frombuffer(row_numbers, INT64), frombuffer(rows.length, INT64)
+    where, lengths = frombuffer(row_numbers, INT64), rows.length.obj
     before = lengths[where]
-    lengths[where], frombuffer(rows.last_token, INT64)[where] = before + _ONE, frombuffer(ids, INT32).astype(INT64)
+    lengths[where], rows.last_token.obj[where] = before + _ONE, frombuffer(ids, INT32).astype(INT64)
     deque(map(array.append, tokens, ids), 0)  # A loop with no Python frames.
     return as_longs(before)

@@ -5,6 +5,7 @@
 
 cimport numpy as np
 from cpython.array cimport array, clone
+from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from cpython.object cimport Py_SIZE
 from libc.string cimport memcpy
 
@@ -37,13 +38,17 @@ cdef inline np.ndarray contiguous(items, np.dtype dtype):
 cdef inline Py_ssize_t count_items(items, int size) except -1:
     if type(items) is array and (<array>items).ob_descr.itemsize == size:
         return Py_SIZE(items)
+    if type(items) is memoryview and PyMemoryView_GET_BUFFER(items).itemsize == size:
+        return PyMemoryView_GET_BUFFER(items).len // size
     if np.PyArray_Check(items) and np.PyArray_ITEMSIZE(items) == size and np.PyArray_IS_C_CONTIGUOUS(items):
         return np.PyArray_SIZE(items)
     raise TypeError(f"expected a contiguous array of {8 * size}-bit ints")
 
 
 cdef inline void *memory(items) noexcept:
-    return (<array>items).data.as_voidptr if type(items) is array else np.PyArray_DATA(<np.ndarray>items)
+    if type(items) is array:
+        return (<array>items).data.as_voidptr
+    return PyMemoryView_GET_BUFFER(items).buf if type(items) is memoryview else np.PyArray_DATA(<np.ndarray>items)
 
 
 cdef inline Int32s int32s(items):

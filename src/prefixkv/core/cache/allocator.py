@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from array import array
 from typing import Final
 
 import numpy as np
 
-from prefixkv.core.arrays.ints import Ints, as_ints, as_numpy
+from prefixkv.core.arrays.ints import Ints, Numbers, as_ints
 from prefixkv.core.arrays.loops import add, subtract
 
 PUBLISHED: Final = 1
@@ -25,7 +24,7 @@ class Allocator:
         self.num_blocks = self.num_free = num_blocks
         self.num_held = 0
         self.free = as_ints(np.arange(num_blocks, dtype=np.int32))  # A stack, `num_free` deep.
-        self.ref_counts: Ints = array("i", (0,)) * num_blocks
+        self.ref_counts: Numbers = np.zeros(num_blocks, np.int32).data
 
     @property
     def num_available(self) -> int:
@@ -48,7 +47,10 @@ class Allocator:
         self.num_held -= num_unheld
 
     def publish(self, blocks: Ints) -> None:
-        add(self.ref_counts, blocks, PUBLISHED, 0)
+        if len(blocks) == 1:  # As in most decode steps, for each sequence that fills a block.
+            self.ref_counts[blocks[0]] += PUBLISHED
+        else:
+            add(self.ref_counts, blocks, PUBLISHED, 0)
 
     def unpublish(self, blocks: Ints) -> None:
         self.num_free = subtract(self.ref_counts, blocks, PUBLISHED, self.free, self.num_free)[1]
@@ -59,11 +61,11 @@ class Allocator:
     def count_held_only_by(self, holds: list[Ints]) -> int:
         """Count the blocks that nothing would hold after a `release` of each of `holds`, which may repeat a block."""
         ids, counts = np.unique(np.frombuffer(b"".join(holds), np.int32), return_counts=True)
-        return int(np.count_nonzero(as_numpy(self.ref_counts)[ids] // HOLD <= counts))
+        return int(np.count_nonzero(self.ref_counts.obj[ids] // HOLD <= counts))
 
     def any_published(self, blocks: Ints) -> bool:
         return any(self.ref_counts[block] & PUBLISHED for block in blocks)
 
     def may_write(self, block: int, num_holders: int = 1) -> bool:
         """Whether `block` is unpublished and has just so many holders."""
-        return self.ref_counts[block] == num_holders * HOLD
+        return bool(self.ref_counts[block] == num_holders * HOLD)

@@ -52,6 +52,11 @@ class BlockTable:
         count = self.groups.count
         return BlockTable(self.groups, self.ids[first * count : end * count])
 
+    def ids_of(self, first: int, end: int) -> Ints:
+        """Do as `columns` does, and return only the ids."""
+        count = self.groups.count
+        return self.ids[first * count : end * count]
+
     def group(self, group: int, first: int = 0, end: int | None = None) -> Ints:
         """Copy one group's ids in the columns [first, end)."""
         count = self.groups.count

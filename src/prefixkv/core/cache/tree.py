@@ -13,7 +13,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from prefixkv.core.arrays.ints import Ints, as_ints, as_numpy
+from prefixkv.core.arrays.ints import Ints, as_ints
+from prefixkv.core.arrays.loops import without
 from prefixkv.core.cache.allocator import PUBLISHED, Allocator
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.listener import CacheListener
@@ -67,7 +68,7 @@ class RadixTree:
             node = child
             column = node.agrees_until(content, end_column * size) // size
             if column < node.end_column:
-                ids += node.table.columns(0, column - node.start_column).ids
+                ids += node.table.ids_of(0, column - node.start_column)
                 break
             ids += node.table.ids
         return node, column, BlockTable(self.groups, ids)
@@ -124,30 +125,34 @@ class RadixTree:
             if upper.lock_count == 1 and len(upper.children) == 1:
                 self._join(upper, path[at - 1])
 
-    def insert(self, last: Node, content: Content, end: int, table: BlockTable) -> Node:
+    def insert(self, last: Node, content: Content, end: int, ids: Ints) -> Node:
         """Publish `content` from the end of `last` to position `end`, and move the caller's lock to the new end.
 
-        `table` may become part of the tree, so the caller must not use it again.
+        `ids` are its columns. They may become part of the tree, so the caller must not use them again.
         """
-        size, column, scope = self.groups.block_size, last.end_column, content.scope
-        start, stop = column * size, end + (lookahead := scope.lookahead)
+        groups, column, scope = self.groups, last.end_column, content.scope
+        size, lookahead = groups.block_size, scope.lookahead
+        start, stop = column * size, end + lookahead
         spans = content.spans and spans_within(content.spans, start, stop)
-        if last.lock_count == 1 and column and not (last.children or end % size) and last.scope == scope:
+        is_own_leaf = last.lock_count == 1 and column and not last.children
+        if is_own_leaf and not end % size and (last.scope is scope or last.scope == scope):
             node = last
             node.tokens += content.tokens[start + lookahead : stop]
-            node.table.extend(table.ids)
+            node.table.ids += ids
             node.end_column = end // size
             if spans:
                 node.spans = spans_within(content.spans, node.offset, stop)
         else:
-            node = Node(scope, content.tokens[start:stop], spans, table, column, -(-end // size))
+            node = Node(scope, content.tokens[start:stop], spans, BlockTable(groups, ids), column, -(-end // size))
             node.lock_count = 1  # The caller's lock on `last` now stands for this child.
             self._link(last, node, content.key(start, min(end, start + size)))
             if scope.marks:
                 self._list_dependencies(node)
-        self.allocator.publish(table.blocks())
-        for listener in self.listeners:
-            listener.published(node, column, table, content)
+        self.allocator.publish(without(ids, HOLE) if groups.local else ids)
+        if self.listeners:
+            table = BlockTable(groups, ids)
+            for listener in self.listeners:
+                listener.published(node, column, table, content)
         return node
 
     def fill_holes(self, node: Node, content: Content, column: int, table: BlockTable) -> None:
@@ -187,7 +192,7 @@ class RadixTree:
         """
         matrix = node.table.matrix()[first - node.start_column : end - node.start_column]
         ids = matrix.take(groups, axis=1)
-        columns, places = ((as_numpy(self.allocator.ref_counts)[ids] == PUBLISHED) & (ids != HOLE)).nonzero()
+        columns, places = ((self.allocator.ref_counts.obj[ids] == PUBLISHED) & (ids != HOLE)).nonzero()
         rest = first + columns.item(max_blocks) if len(columns) > max_blocks else end
         if len(columns):
             cells = columns[:max_blocks], np.take(groups, places[:max_blocks])

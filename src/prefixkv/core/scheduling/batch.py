@@ -72,12 +72,13 @@ class RecentBatches:
             raise InvalidTypeError(f"plan takes sequences from open(), not {describe(stranger)}") from None
         if (batch := self._find(states)) is not None:
             return batch
-        for at, state in enumerate(states):
-            if not isinstance(state, SequenceState) or state.holders is not self._holders:
-                raise InvalidValueError(f"sequence {at} belongs to another manager")
+        holders = self._holders
+        for state in states:
+            if type(state) is not SequenceState or state.holders is not holders:
+                raise InvalidValueError(f"sequence {states.index(state)} belongs to another manager")
             if state.is_closed:
-                raise StateError(f"sequence {at} is closed: take it off the list")
-        batch = Batch(self._holders.rows, states)
+                raise StateError(f"sequence {states.index(state)} is closed: take it off the list")
+        batch = Batch(holders.rows, states)
         if len(states) > 1 and len(last_indices := batch.list_indices) < len(states):
             at = next(last_indices[state] for at, state in enumerate(states) if last_indices[state] != at)
             raise InvalidValueError(f"sequence {at} is repeated: pass each sequence once")

@@ -151,7 +151,7 @@ class Grants:
         column, offset = divmod(start, self._groups.block_size)
         if not offset or not self._groups.count:
             return None
-        tail, may_write = state.table.columns(column, column + 1).ids, self._tree.allocator.may_write
+        tail, may_write = state.table.ids_of(column, column + 1), self._tree.allocator.may_write
         # The last to stay may write in place, but not over what the others would need back after an abort.
         num_leaving, longest = self._leaving.get(tail[0], (0, 0))
         return tail if start < longest or not all(may_write(block, 1 + num_leaving) for block in tail) else None

@@ -131,12 +131,12 @@ class BlockHolder(Content):
         """Publish the columns from the end of `node`, its last, to `end_column`."""
         if node.children and (node := self._merge_duplicates(node, end_column)).end_column == end_column:
             return
-        table = self.table.columns(node.end_column, end_column)
-        if not self.shares_blocks or self._may_publish(table):
-            end = end_column * table.groups.block_size
-            if node.sorted_child_keys:
+        tree, ids = self.holders.tree, self.table.ids_of(node.end_column, end_column)
+        if not self.shares_blocks or self._may_publish(BlockTable(tree.groups, ids)):
+            end = end_column * tree.groups.block_size
+            if tree.partial_hits and node.children:
                 self._drop_covered_partial_nodes(node, end)
-            self.last_node = self.holders.tree.insert(node, self, end, table)
+            self.last_node = tree.insert(node, self, end, ids)
 
     def _may_publish(self, table: BlockTable) -> bool:
         """If a fork has published one of these blocks under other tokens, this holder publishes no more."""
@@ -197,7 +197,7 @@ class BlockHolder(Content):
         """
         table, may_write = self.table, self.holders.tree.allocator.may_write
         num_kept = table.groups.count_columns(length)
-        if num_wanted > num_kept and all(b != HOLE and may_write(b) for b in table.columns(num_kept, num_wanted).ids):
+        if num_wanted > num_kept and all(b != HOLE and may_write(b) for b in table.ids_of(num_kept, num_wanted)):
             num_kept = num_wanted
         beyond = table.columns(num_kept, table.num_columns)
         table.truncate(num_kept)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import deque
 from typing import Protocol
 
-from prefixkv.core.arrays.ints import Ints, longs_as_numpy
+import numpy as np
+
+from prefixkv.core.arrays.ints import Ints
 from prefixkv.core.scheduling.batch import Batch, RecentBatches
 from prefixkv.core.scheduling.holder import Holders
 from prefixkv.core.scheduling.indices import Indices
@@ -60,7 +62,7 @@ class Lifecycle:
             self.abort_abandoned()
             self.close_abandoned()
         if lookahead > self.lookahead:
-            longs_as_numpy(self.holders.rows.writable_end).fill(-1)
+            np.asarray(self.holders.rows.writable_end).fill(-1)
         self.lookahead = lookahead
 
     def commit(self, step: OpenStep) -> bool:

@@ -102,7 +102,7 @@ class OpenStep:
         return [
             pair
             for state, (column, sources) in self.copies.items()
-            for pair in zip(sources.ids, state.table.columns(column, column + 1).ids)
+            for pair in zip(sources.ids, state.table.ids_of(column, column + 1))
         ]
 
     def clip(self, state: SequenceState, length: int) -> None:

@@ -59,21 +59,20 @@ class Plan(Grants):
         """Decide on the `undecided`. The rest decode while the budget lasts: `bounds` sums up their tokens."""
         states, cursor = self._batch.states, 0
         receivers = self._prepare(caps)
-        num_decided, num_undecided = 0, len(undecided)
+        undecided.append(len(states))
+        num_decided = 0
         while True:
-            at = upcoming = undecided[num_decided] if num_decided < num_undecided else len(states)
-            if at > self._stop:
-                at = max(cursor, self._stop)
-            if at > cursor:
-                if (num_tokens := bounds[at] - bounds[cursor]) > self._budget:
-                    at = bisect_right(bounds, bounds[cursor] + max(0, self._budget), cursor, at) - 1
-                    num_tokens, self.ends[at] = bounds[at] - bounds[cursor], self.starts[at]
-                self._budget -= num_tokens
-                self.num_running += at - cursor
+            at = undecided[num_decided]
+            num_tokens = bounds[at] - bounds[cursor]
+            if at < self._stop and num_tokens < self._budget:
+                num_decided += 1
+            else:
+                at = self._end_decodes(bounds, cursor, at)
+                num_tokens = bounds[at] - bounds[cursor]
+            self._budget -= num_tokens
+            self.num_running += at - cursor
             if at >= self._stop or self._budget <= 0:
                 break
-            if at == upcoming:
-                num_decided += 1
             cursor, state = at + 1, states[at]
             cap = self._budget if caps is None else min(caps[at], self._budget)
             if state.is_admitted:
@@ -103,20 +102,30 @@ class Plan(Grants):
             self._note_arrivals(self._fetcher, caps)
         return receivers
 
+    def _end_decodes(self, bounds: Longs, first: int, end: int) -> int:
+        """Of those who decode in [first, end), find the first that the budget or the walk's end leaves out, if any."""
+        end = max(first, min(end, self._stop))
+        at = bisect_right(bounds, bounds[first] + max(0, self._budget), first, end + 1) - 1
+        if at < end:  # It has drafts, if any budget is left. Those behind it may need less.
+            self.ends[at] = self.starts[at]
+        return at
+
     def _decodes_into_new_column(self, at: int, state: SequenceState, cap: int) -> bool:
         """Do what `_decide` would, if it only decodes. One sequence in every `block_size` does, so this is short."""
-        start, end, size = self.starts[at], len(state.tokens), self._groups.block_size
-        if state.rows.writable_end[state.row] < 0 or end - start > cap or not (start + 1 == end or state.is_decoding):
+        start, end, groups, lookahead = self.starts[at], len(state.tokens), self._groups, self._lookahead
+        end_column = (end + lookahead - 1) // groups.block_size + 1
+        num_new = end_column * groups.count - len(state.table.ids)
+        if state.rows.writable_end[state.row] < 0 or end - start > cap or not 0 <= num_new <= self._available:
             return False
-        end_column = (end + self._lookahead + size - 1) // size
-        num_new = end_column * self._groups.count - len(state.table.ids)
-        if not 0 <= num_new <= self._available or (self._checkpointing and self._lookahead):
+        if start + 1 != end and not state.is_decoding:
             return False
+        if self._checkpointing:
+            if lookahead:
+                return False
+            self._checkpointing.run(state, start, end)
         if num_new:
             self._growth.append((state, num_new))
-        if self._checkpointing:
-            self._checkpointing.run(state, start, end)
-        state.decode_until(end_column * size - self._lookahead)
+        state.decode_until(end_column * groups.block_size - lookahead)
         self.ends[at] = end
         self._available -= num_new
         self._budget -= end - start

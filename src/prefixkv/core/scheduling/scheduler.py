@@ -112,8 +112,9 @@ class Scheduler:
             )
 
     def _check_capacities(self, sequences: Handles, batch: Batch, undecided: Longs, lookahead: int) -> None:
-        lengths = longs_as_numpy(take(self._rows.length, take(batch.row_numbers, undecided)))
-        for at in longs_as_numpy(undecided)[lengths > self._safe_length - lookahead].tolist():
+        lengths = longs_as_numpy(take(self._rows.length, batch.row_numbers))
+        where = longs_as_numpy(undecided)
+        for at in where[lengths[where] > self._safe_length - lookahead].tolist():
             state = batch.states[at]
             if state.num_planned < len(state.tokens):
                 self._check_capacity(len(state.tokens), state.unsplittable_ranges(), lookahead, sequences[at])

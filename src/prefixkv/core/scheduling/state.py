@@ -345,7 +345,7 @@ class SequenceState(BlockHolder):
         child, tree = self._copy_tokens(self.request.for_fork(), self.is_victim), self.holders.tree
         if self.is_admitted:
             child.is_admitted, child.hit_length, child.released_position = True, self.hit_length, self.released_position
-            child.table.extend(self.table.columns(0, tree.groups.count_columns(self.num_planned)).ids)
+            child.table.extend(self.table.ids_of(0, tree.groups.count_columns(self.num_planned)))
             tree.allocator.hold(child.table.blocks())
             child.last_node = self.last_node and tree.lock(self.last_node, self.last_node.end_column)
             child.resend_table()
@@ -392,6 +392,7 @@ class SequenceState(BlockHolder):
     def _set_drafts(self, drafts: list[Range]) -> None:
         """The loops of a step see only those in its row. Unknown drafts and recurrent states need more than they do."""
         rows, row, self.may_have_drafts = self.rows, self.row, bool(drafts)
+        rows.has_had_drafts = True
         fits = not (self.has_unknown_drafts or self.table.groups.recurrent)
         if drafts and not fits:
             self.leave_fast_path()
@@ -436,4 +437,4 @@ class SequenceState(BlockHolder):
             siblings = tree.nearest_children(node, self.key(start, end))
             if all(sibling.agrees_until(self, end) < end for sibling in siblings):
                 self._drop_covered_partial_nodes(node, end)
-                self.last_node = tree.insert(node, self, end, table)
+                self.last_node = tree.insert(node, self, end, table.ids)
