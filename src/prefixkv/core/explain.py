@@ -7,6 +7,7 @@ from typing import Literal
 
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.node import Node
+from prefixkv.core.cache.tree import RadixTree
 from prefixkv.core.parts import Parts
 from prefixkv.core.scheduling.admission import prompt_cost
 from prefixkv.core.values.content import Content, Scope
@@ -16,6 +17,8 @@ Kind = Literal[
     "salt", "tokens", "never_seen", "checkpoint",
 ]  # fmt: skip
 _Finding = tuple[Kind, int, str]
+
+_NUM_NEAREST = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +79,7 @@ def _find_reason(parts: Parts, content: Content, match: PrefixMatch) -> _Finding
         return "window", end, f"the tokens match up to position {end}, but the window or chunk before it is gone"
     if cause := parts.evictor.history.recall(content, match.num_equal_columns):
         return cause, end, f"the block at position {end} was {cause}"
-    position, other = _divergence(match.node, match.num_equal_columns, content, size)
+    position, other = _divergence(parts.tree, match.node, match.num_equal_columns, content)
     # It has the same token there, so something else differs.
     if other is not None and position < other.tokens_agree_until(content, end + size + content.scope.lookahead):
         if differences := _differences(content.scope.before(position + 1), other.scope.before(position + 1)):
@@ -90,10 +93,11 @@ def _find_reason(parts: Parts, content: Content, match: PrefixMatch) -> _Finding
     return "never_seen", position, f"the tokens from position {position} on were never seen, or not lately"
 
 
-def _divergence(node: Node | None, column: int, content: Content, size: int) -> tuple[int, Node | None]:
+def _divergence(tree: RadixTree, node: Node | None, column: int, content: Content) -> tuple[int, Node | None]:
     """Find the first token at which the closest cached continuation differs, and that continuation."""
+    size = tree.groups.block_size
     end, lookahead = min(content.num_tokens, (column + 1) * size), content.scope.lookahead
-    candidates = [] if node is None else [node] if column < node.end_column else node.children.values()
+    candidates = [] if node is None else [node] if column < node.end_column else _likely_children(tree, node, content)
 
     def closeness(other: Node) -> tuple[int, int, int]:
         num_equal_tokens = other.tokens_agree_until(content, end + lookahead)
@@ -103,11 +107,26 @@ def _divergence(node: Node | None, column: int, content: Content, size: int) -> 
     return column * size if closest is None else closeness(closest)[0], closest
 
 
+def _likely_children(tree: RadixTree, node: Node, content: Content) -> list[Node]:
+    """Of many children, list those that agree longest with `content`, and those with its tokens but other media."""
+    if len(node.children) <= _NUM_NEAREST:
+        return list(node.children.values())
+    start, end = node.end_position, node.end_position + tree.groups.block_size
+    nearest = tree.nearest_children(node, content.key(start, end))
+    position = max(child.agrees_until(content, end) for child in nearest)
+    for key in (content.key(start, end), *content.keys_that_part_at(start, position, end)):
+        nearest += tree.nearest_children(node, key, _NUM_NEAREST)
+    return nearest
+
+
 def _in_another_scope(parts: Parts, content: Content, num_equal_columns: int) -> _Finding | None:
     size, best = parts.tree.groups.block_size, None
     unmarked = Content(content.scope.before(0), content.tokens, content.spans)
+    candidates = [(each, each.key(0, size)) for each in ((content, unmarked) if content.scope.marks else (content,))]
     for root in parts.tree.roots.values():
-        for candidate in (content, unmarked) if content.scope.marks else (content,):
+        for candidate, first_key in candidates:
+            if first_key not in root.children:
+                continue
             node, column, _ = parts.tree.walk(root, candidate, (len(content.tokens) - 1) // size)
             differences = _differences(content.scope.before(column * size), node.scope.before(column * size))
             if column > num_equal_columns and differences and (best is None or (-len(differences), column) > best[0]):

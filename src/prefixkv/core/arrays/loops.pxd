@@ -7,7 +7,7 @@ from prefixkv.core.arrays cimport views
 
 ctypedef Py_ssize_t Size
 
-cdef object _LONG, _TOKEN
+cdef object _BLOCK, _LONG, _TOKEN
 
 @cython.locals(at=Size, value=cython.longlong)
 cpdef pack(list items)
@@ -22,6 +22,13 @@ cpdef without(ints, int value)
 cpdef add(counts, ids, int amount, int limit)
 
 cpdef subtract(counts, ids, int amount, stack, Size depth)
+
+@cython.locals(group=Size)
+cpdef take_out(ids, Size num_groups, list groups, Size first, Size end)
+
+cpdef find_with_count(ids, Size num_groups, list groups, Size first, Size end, counts, int wanted, Size limit)
+
+cpdef take_out_at(ids, cells)
 
 cpdef take(numbers, indices)
 

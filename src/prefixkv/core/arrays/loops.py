@@ -19,7 +19,7 @@ from prefixkv.core.arrays.ints import Ints, Longs, Numbers
 views.start()
 COMPILED = bool(views.is_compiled())
 _FEW_BLOCKS, _FEW_ITEMS, _FEW_ROWS = (sys.maxsize,) * 3 if COMPILED else (40, 24, 6)
-_TOKEN, _LONG = array("I", (0,)), array("q", (0,))
+_TOKEN, _BLOCK, _LONG = array("I", (0,)), array("i", (0,)), array("q", (0,))
 
 
 def pack(items: list[Any]) -> Ints | None:
@@ -64,7 +64,7 @@ def attributes(items: list[Any], name: str) -> list[Any]:
 
 def without(ints: Ints, value: int) -> Ints:
     """Copy the items that are not `value`."""
-    if len(ints) > _FEW_BLOCKS:
+    if len(ints) > _FEW_ITEMS:
         return vectorized.without(ints, value)
     rest = ints[:]
     items, count = views.int32s(rest), 0
@@ -104,6 +104,53 @@ def subtract(counts: Numbers, ids: Ints, amount: int, stack: Ints, depth: int) -
                 zeros[depth] = each
                 depth += 1
     return num_below, depth
+
+
+def take_out(ids: Ints, num_groups: int, groups: list[int], first: int, end: int) -> Ints:
+    """Make holes of a table's `groups` in the columns [first, end), and return the blocks that were there."""
+    end = min(end, len(ids) // num_groups)
+    if (end - first) * len(groups) > _FEW_BLOCKS:
+        return vectorized.take_out(ids, num_groups, groups, first, end)
+    taken = views.zeros(_BLOCK, max(0, end - first) * len(groups))
+    id_of, out, count = views.int32s(ids), views.int32s(taken), 0
+    for group in groups:
+        for column in range(first, end):
+            at = column * num_groups + group
+            if id_of[at] >= 0:
+                out[count], id_of[at] = id_of[at], -1
+                count += 1
+    return taken if count == len(taken) else taken[:count]
+
+
+def find_with_count(
+    ids: Ints, num_groups: int, groups: list[int], first: int, end: int, counts: Numbers, wanted: int, limit: int
+) -> Ints:
+    """Find the first `limit` blocks whose count is `wanted` in such a part of a table. Return their places in `ids`."""
+    if (end - first) * len(groups) > _FEW_BLOCKS:
+        return vectorized.find_with_count(ids, num_groups, groups, first, end, counts, wanted, limit)
+    cells, chosen = views.zeros(_BLOCK, min(limit, (end - first) * len(groups))), array("i", groups)
+    id_of, count_of, group_of = views.int32s(ids), views.int32s(counts), views.int32s(chosen)
+    out, count = views.int32s(cells), 0
+    for column in range(first, end):
+        for each in range(len(group_of)):
+            at = column * num_groups + group_of[each]
+            if id_of[at] >= 0 and count_of[id_of[at]] == wanted:
+                out[count] = at
+                count += 1
+                if count == limit:
+                    return cells
+    return cells[:count]
+
+
+def take_out_at(ids: Ints, cells: Ints) -> Ints:
+    """Make holes at these places of a table's `ids`, and return the blocks that were there."""
+    if len(cells) > _FEW_BLOCKS:
+        return vectorized.take_out_at(ids, cells)
+    taken = views.zeros(_BLOCK, len(cells))
+    id_of, where, out = views.int32s(ids), views.int32s(cells), views.int32s(taken)
+    for at in range(len(where)):
+        out[at], id_of[where[at]] = id_of[where[at]], -1
+    return taken
 
 
 def take(numbers: Numbers, indices: Longs) -> Longs:

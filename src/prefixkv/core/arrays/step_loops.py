@@ -13,7 +13,7 @@ from prefixkv.core.arrays import vectorized, views
 from prefixkv.core.arrays.ints import INT32, INT64, Ints, Longs
 
 views.start()
-_FEW_ROWS, _FEW_TOKENS = (sys.maxsize,) * 2 if views.is_compiled() else (10, 12)
+_FEW_ROWS, _FEW_TOKENS = (sys.maxsize,) * 2 if views.is_compiled() else (5, 12)
 _LONG = array("q", (0,))
 
 
@@ -48,15 +48,16 @@ def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Lon
 
 
 def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, ends: Longs) -> tuple[Any, ...]:
-    """Return a step's `token_ids`, `positions`, `query_start`, `seq_lens` and `logit_rows`, and its greatest end."""
+    """Plan each up to its end. Return the layout's arrays from `token_ids` to `logit_rows`, and the greatest end."""
     count = len(row_numbers)
     if count > _FEW_ROWS:
         return vectorized.lay_out(rows, row_numbers, tokens, starts, ends)
     row_of, start_of, end_of = views.int64s(row_numbers), views.int64s(starts), views.int64s(ends)
     length, last_token = views.int64s(rows.length), views.int64s(rows.last_token)
+    num_planned = views.int64s(rows.num_planned)
     total = num_ready = longest = 0
     for at in range(count):
-        end = end_of[at]
+        num_planned[row_of[at]] = end = end_of[at]
         total += end - start_of[at]
         num_ready += end == length[row_of[at]]
         if end > longest:

@@ -15,7 +15,8 @@ from prefixkv.core.arrays.ints import INT32, INT64, Ints, Longs, Numbers, as_int
 
 _SCALARS = [np.array(amount, INT32) for amount in range(3)]  # numpy is slow to take a Python int.
 _ONE = np.ones((), INT64)
-_RAMP = np.arange(2**16, dtype=INT64)  # Copying a slice of it is faster than counting.
+_COUNTING = as_longs(np.arange(2**16, dtype=INT64))  # Copying a slice of it is faster than counting.
+_RAMP = frombuffer(_COUNTING, INT64)
 
 
 def pack(items: list[Any]) -> Ints | None:
@@ -57,13 +58,34 @@ def subtract(counts: Numbers, ids: Ints, amount: int, stack: Ints, depth: int) -
     return num_below, depth + len(zeros)
 
 
+def take_out(ids: Ints, num_groups: int, groups: list[int], first: int, end: int) -> Ints:
+    columns = frombuffer(ids, INT32).reshape(-1, num_groups)[first:end]
+    taken = columns.T[groups]
+    for group in groups:
+        columns[:, group] = -1
+    return as_ints(taken[taken >= _SCALARS[0]])
+
+
+def find_with_count(
+    ids: Ints, num_groups: int, groups: list[int], first: int, end: int, counts: Numbers, wanted: int, limit: int
+) -> Ints:
+    blocks = frombuffer(ids, INT32).reshape(-1, num_groups)[first:end].take(groups, axis=1)
+    cells = np.arange(first * num_groups, end * num_groups, dtype=INT32).reshape(-1, num_groups).take(groups, axis=1)
+    return as_ints(cells[(counts.obj.take(blocks) == _SCALARS[wanted]) & (blocks >= _SCALARS[0])][:limit])
+
+
+def take_out_at(ids: Ints, cells: Ints) -> Ints:
+    table, where = frombuffer(ids, INT32), frombuffer(cells, INT32).astype(np.intp)
+    taken, table[where] = table[where], -1
+    return as_ints(taken)
+
+
 def take(numbers: Numbers, indices: Longs) -> Longs:
     return as_longs(numbers.obj[frombuffer(indices, INT64)])
 
 
 def put(numbers: Numbers, indices: Longs, values: Longs, addend: int) -> None:
-    new = frombuffer(values, INT64)
-    numbers.obj[frombuffer(indices, INT64)] = new + addend if addend else new
+    numbers.obj[frombuffer(indices, INT64)] = frombuffer(values, INT64) + addend
 
 
 def copy_columns(dense: NDArray[np.int32], row: int, ids: Ints, first: int, end: int) -> None:
@@ -97,8 +119,8 @@ def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Lon
     where = frombuffer(row_numbers, INT64)
     starts, lengths = rows.num_planned.obj[where], rows.length.obj[where]
     longest, is_undecided = lengths.item(lengths.argmax()), starts + _ONE != lengths
-    bounds = _count_up(len(where) + 1)
-    if rows.has_had_drafts:
+    bounds = _COUNTING[: len(where) + 1]
+    if rows.has_had_drafts or len(where) >= len(_COUNTING):
         is_undecided &= (rows.draft_start.obj[where] != starts) | (rows.draft_end.obj[where] != lengths)
         bounds = array("q", (0,)) + as_longs(np.add.accumulate(lengths - starts))
     is_undecided |= lengths > rows.writable_end.obj[where]
@@ -109,25 +131,16 @@ def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Lon
     return as_longs(starts), as_longs(lengths), bounds, as_longs(undecided.astype(INT64, copy=False)), longest
 
 
-def _count_up(count: int) -> Longs:
-    return as_longs(_RAMP[:count] if count <= len(_RAMP) else np.arange(count, dtype=INT64))
-
-
 def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, ends: Longs) -> tuple[Any, ...]:
     count, where = len(row_numbers), frombuffer(row_numbers, INT64)
     first, last = frombuffer(starts, INT64), frombuffer(ends, INT64)
     lengths, token_ids = rows.length.obj[where], rows.last_token.obj[where]
     seq_lens, longest = last.astype(INT32), last.item(last.argmax())
-    chunks = (first + _ONE != lengths).nonzero()[0].tolist()
-    if not chunks:
-        return (
-            token_ids,
-            first.copy(),
-            np.arange(count + 1, dtype=INT32),
-            seq_lens,
-            np.arange(count, dtype=INT64),
-            longest,
-        )
+    rows.num_planned.obj[where], is_chunk = last, first + _ONE != lengths
+    if not np.count_nonzero(is_chunk):
+        logit_rows = _RAMP[:count].copy() if count < len(_RAMP) else np.arange(count, dtype=INT64)
+        return token_ids, first.copy(), np.arange(count + 1, dtype=INT32), seq_lens, logit_rows, longest
+    chunks = is_chunk.nonzero()[0].tolist()
     counts, bounds = last - first, np.zeros(count + 1, INT64)
     np.add.accumulate(counts, out=bounds[1:])
     positions = np.arange(bounds.item(-1)) + (first - bounds[:-1]).repeat(counts)
@@ -154,25 +167,27 @@ def find_slots(tables: Any, positions: Any, query_start: Any, size: int) -> Any:
             first = tables.item(column) * size + offset
             return np.arange(first, first + len(positions), dtype=INT64)
         return _all_slots(tables[0, column:], size)[offset : offset + len(positions)]
-    columns = positions // size
+    block_size = np.array(size)
+    columns = positions // block_size
     rows = np.arange(0, count * width, width or 1, dtype=INT64)
     if len(positions) > count:
         rows = rows.repeat(query_start[1:] - query_start[:-1])
-    slots = tables.take(rows + columns).astype(INT64)
+    rows += columns
+    slots = tables.take(rows).astype(INT64)
     slots -= columns
-    slots *= size
+    slots *= block_size
     slots += positions
     return slots
 
 
 def _all_slots(blocks: NDArray[np.int32], size: int) -> NDArray[np.int64]:
     """List every slot of `blocks`. numpy is slow on short rows, so the offsets are added over many blocks at once."""
-    slots = blocks.astype(np.int64)
+    slots, offsets = blocks.astype(INT64), _offsets(size)
     slots *= size
-    # Repeating copies one item at a time, so on long inputs make the items four times as wide first.
-    is_direct = size % 4 or len(blocks) < 64
-    slots = slots.repeat(size) if is_direct else slots.repeat(4).reshape(-1, 4).repeat(size // 4, 0).ravel()
-    offsets = _offsets(size)
+    if len(slots) * size <= len(offsets) // 8:
+        return slots.repeat(size) + offsets[: len(slots) * size]
+    # Repeating copies one item at a time, so make the items four times as wide first.
+    slots = slots.repeat(size) if size % 4 else slots.repeat(4).reshape(-1, 4).repeat(size // 4, 0).ravel()
     for at in range(0, len(slots), len(offsets)):
         row = slots[at : at + len(offsets)]
         row += offsets[: len(row)]

@@ -12,9 +12,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from prefixkv.core.cache.kinds import NEVER, Kinds, Recurrent
+from prefixkv.core.cache.kinds import NEVER, GroupKind, Kinds, Recurrent
 
 Range = tuple[int, int]
+
+
+def first_column(kind: GroupKind, query: int, block_size: int) -> int:
+    """Return the first column that `query` reads. A host's own kind may answer with one of numpy's ints."""
+    return int(kind.first_position(query)) // block_size
 
 
 class Groups:
@@ -39,33 +44,36 @@ class Groups:
 
     def count_passed(self, query: int) -> int:
         """Count the blocks, in all groups, that are passed at position `query`."""
-        return sum([kind.first_position(query) // self.block_size for _, kind in self.local])
+        count = 0
+        for kind, groups in self.local_by_kind:
+            count += first_column(kind, query, self.block_size) * len(groups)
+        return count
 
     def first_local_column(self, query: int) -> int:
         """Return the first column that `query` reads in any local group."""
-        first: int = min([kind.first_position(query) for kind in self._distinct_local])
-        return first // self.block_size
+        return min([first_column(kind, query, self.block_size) for kind in self._distinct_local])
 
-    def passed_between(self, earlier_query: int, query: int) -> list[tuple[int, int, int]]:
-        """Return what is passed at `query` and not at `earlier_query`: a group, a first and an end column for each."""
+    def passed_between(self, earlier_query: int, query: int) -> list[tuple[list[int], int, int]]:
+        """Return what is passed at `query` and not at `earlier_query`: a kind's groups, a first and an end column."""
         size, passed = self.block_size, []
-        for group, kind in self.local:
-            first, end = kind.first_position(earlier_query) // size, kind.first_position(query) // size
-            if first < end:
-                passed.append((group, first, end))
+        for kind, groups in self.local_by_kind:
+            end = first_column(kind, query, size)
+            if end and (first := first_column(kind, earlier_query, size)) < end:
+                passed.append((groups, first, end))
         return passed
 
     def count_point_blocks(self, column: int, earlier_column: int) -> int:
         """Count the blocks that a resume point at `column` takes beyond those of one at `earlier_column`."""
-        size = self.block_size
-        firsts = [(kind.first_position(column * size) // size, len(groups)) for kind, groups in self.local_by_kind]
-        return self.checkpoint_blocks + sum([max(1, column - max(first, earlier_column)) * n for first, n in firsts])
+        size, count = self.block_size, self.checkpoint_blocks
+        for kind, groups in self.local_by_kind:
+            count += max(1, column - max(first_column(kind, column * size, size), earlier_column)) * len(groups)
+        return count
 
     def next_release_position(self, query: int) -> int:
         """Return the first position after `query` at which a further block is passed."""
         size, position = self.block_size, NEVER
         for kind in self._distinct_local:
-            position = min(position, kind.first_query_from((kind.first_position(query) // size + 1) * size))
+            position = min(position, int(kind.first_query_from((first_column(kind, query, size) + 1) * size)))
         return position
 
     def peak_blocks(self, length: int, unsplittable: list[Range], lookahead: int = 0) -> int:

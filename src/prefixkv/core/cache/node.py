@@ -68,7 +68,7 @@ class Node(Content):
         self.parent: Node | None = None
         self.child_key = b""  # The content of its first column, under which its parent lists it.
         self.children = _NO_CHILDREN
-        self.sorted_child_keys: list[bytes] | None = None  # Kept only for partial hits.
+        self.sorted_child_keys: list[bytes] | None = None  # Kept from when it is first asked for.
         self.lock_count = 0  # The locks that end here, plus the children that are locked.
         self.is_evictable = False
         self.points: tuple[ResumePoint, ...] = ()  # By column.

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.arrays.ints import Ints, as_numpy
-from prefixkv.core.arrays.loops import without
-from prefixkv.core.cache.groups import Groups
+from prefixkv.core.arrays.loops import take_out, without
+from prefixkv.core.cache.groups import Groups, first_column
 
 HOLE: Final = -1
 """Stands in a table for a block that is gone."""
@@ -88,27 +88,27 @@ class BlockTable:
                 self.changes.append((self, first, len(self.ids)))
             del self.ids[first:]
 
-    def punch(self, group: int, first: int, end: int) -> Ints:
-        """Make holes of one group's columns [first, end), and return the ids that were there."""
+    def punch(self, groups: list[int], first: int, end: int) -> Ints:
+        """Make holes of the columns [first, end) of `groups`, and return the blocks that were there."""
         count = self.groups.count
-        items = slice(first * count + group, end * count, count)
-        if old := self.ids[items]:
-            self.ids[items] = array("i", (HOLE,)) * len(old)
-            if self.changes is not None:
-                self.changes.append((self, items.start, (end - 1) * count + group + 1))
-        return old
+        blocks = take_out(self.ids, count, groups, first, end)
+        if blocks and self.changes is not None:
+            self.changes.append((self, first * count + groups[0], (end - 1) * count + groups[-1] + 1))
+        return blocks
 
     def keep_for(self, query: int, keep_last: bool = False) -> None:
         """Keep only the blocks that a sequence needs to resume at position `query`, and perhaps the last column."""
         self.truncate(num_columns := self.groups.count_columns(query))
         if self.groups.local:
-            for group, first, end in self.groups.passed_between(0, query):
-                self.punch(group, first, min(end, num_columns - keep_last))
+            for groups, first, end in self.groups.passed_between(0, query):
+                self.punch(groups, first, min(end, num_columns - keep_last))
 
     def has_blocks_for(self, query: int) -> bool:
         """Whether the local groups have all the blocks that a sequence needs in order to resume at position `query`."""
         size = self.groups.block_size
-        for group, kind in self.groups.local:
-            if HOLE in self.group(group, kind.first_position(query) // size, -(-query // size)):
-                return False
+        for kind, groups in self.groups.local_by_kind:
+            first = first_column(kind, query, size)
+            for group in groups:
+                if HOLE in self.group(group, first, -(-query // size)):
+                    return False
         return True

@@ -13,8 +13,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from prefixkv.core.arrays.ints import Ints, as_ints
-from prefixkv.core.arrays.loops import without
+from prefixkv.core.arrays.ints import Ints, as_ints, as_numpy
+from prefixkv.core.arrays.loops import find_with_count, take_out_at, without
 from prefixkv.core.cache.allocator import PUBLISHED, Allocator
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.listener import CacheListener
@@ -34,6 +34,7 @@ class RadixTree:
         # The roots whose scope has a dependency, and the other nodes whose scope has a mark for it.
         self.nodes_by_dependency: dict[Dependency, dict[Node, None]] = {}
         self.listeners: list[CacheListener] = []
+        self.point_listeners: list[CacheListener] = []  # Those that need not hear of blocks.
         self.num_evictable = self.num_checkpoints = 0
         # Eviction looks at these before it asks the policy. Both are oldest first.
         self.short_prompts: OrderedDict[Node, None] = OrderedDict()  # Evictable partial nodes at position 0.
@@ -73,11 +74,12 @@ class RadixTree:
             ids += node.table.ids
         return node, column, BlockTable(self.groups, ids)
 
-    def nearest_children(self, node: Node, key: bytes) -> list[Node]:
-        """Return the children on either side of `key` in sorted order. One of them shares most tokens with it."""
-        keys = node.sorted_child_keys or []
-        at = bisect_left(keys, key)
-        return [node.children[near] for near in keys[max(0, at - 1) : at + 1]]
+    def nearest_children(self, node: Node, key: bytes, count: int = 1) -> list[Node]:
+        """Return so many children on either side of `key` in sorted order. One of the nearest shares most with it."""
+        if node.sorted_child_keys is None:
+            node.sorted_child_keys = sorted(node.children)
+        at = bisect_left(node.sorted_child_keys, key)
+        return [node.children[near] for near in node.sorted_child_keys[max(0, at - count) : at + count]]
 
     def lock(self, node: Node, column: int) -> Node:
         """Lock the path to `node` up to `column`, and return the node that now ends there."""
@@ -166,7 +168,7 @@ class RadixTree:
     def trim(self, node: Node, column: int) -> int:
         """Unpublish an evictable leaf from `column` on, and return how many blocks that was."""
         size, num_kept = self.groups.block_size, column - node.start_column
-        table = node.columns(column, node.end_column) if num_kept else node.table
+        table = node.table.columns(num_kept, node.end_column - node.start_column) if num_kept else node.table
         num_blocks = len(blocks := table.blocks())
         if self._needs_points:
             num_blocks += sum([self.remove_point(point) for point in node.points[::-1] if point.column > column])
@@ -190,20 +192,18 @@ class RadixTree:
 
         Returns how many, and the first column that may have more.
         """
-        matrix = node.table.matrix()[first - node.start_column : end - node.start_column]
-        ids = matrix.take(groups, axis=1)
-        columns, places = ((self.allocator.ref_counts.obj[ids] == PUBLISHED) & (ids != HOLE)).nonzero()
-        rest = first + columns.item(max_blocks) if len(columns) > max_blocks else end
-        if len(columns):
-            cells = columns[:max_blocks], np.take(groups, places[:max_blocks])
-            blocks, matrix[cells] = matrix[cells], HOLE
-            self.allocator.unpublish(as_ints(blocks))
+        ids, count, start = node.table.ids, self.groups.count, node.start_column
+        ref_counts = self.allocator.ref_counts
+        cells = find_with_count(ids, count, groups, first - start, end - start, ref_counts, PUBLISHED, max_blocks + 1)
+        rest = start + cells.pop() // count if len(cells) > max_blocks else end
+        if cells:
+            self.allocator.unpublish(blocks := take_out_at(ids, cells))
             if self.listeners:
                 table = BlockTable.of_holes(self.groups, end - first)
-                table.matrix()[cells] = blocks
+                as_numpy(table.ids)[as_numpy(cells) - (first - start) * count] = blocks
                 for listener in self.listeners:
                     listener.evicted(node, first, table)
-        return min(len(columns), max_blocks), rest
+        return len(cells), rest
 
     def add_point(self, last: Node, column: int, checkpoint: Ints | None = None) -> ResumePoint:
         """Return the resume point at `column` of the path to `last`, which is made if need be.
@@ -223,7 +223,7 @@ class RadixTree:
         """Take `point` out of the tree, and return how many blocks its checkpoint had."""
         node = point.node
         assert node is not None
-        for listener in self.listeners:
+        for listener in self.listeners + self.point_listeners:
             listener.point_removed(point)
         node.points = tuple([each for each in node.points if each is not point])
         self._note_loose_end(node)
@@ -286,8 +286,7 @@ class RadixTree:
         if not parent.children:
             parent.children = {}
         parent.children[key] = child
-        if self.partial_hits:
-            parent.sorted_child_keys = parent.sorted_child_keys or []
+        if parent.sorted_child_keys is not None:
             insort(parent.sorted_child_keys, key)
 
     def _unlink(self, node: Node) -> None:

@@ -173,9 +173,10 @@ class Evictor:
         if self._queue.locked_for:
             node = self._queue.give_way()
             return 0 if node is None else self._trim(node, num_lacking)
-        if lease := self.leases.first_to_go():
-            self.leases.suspend(lease)
-            suspended.append(lease)
+        if leases := self.leases.first_to_go():
+            for lease in leases:
+                self.leases.suspend(lease)
+            suspended += leases
             return 0
         if self._points is not None:
             nodes = self._nodes_in_use()

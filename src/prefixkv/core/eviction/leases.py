@@ -72,7 +72,9 @@ class Leases(CacheListener):
         self.all: dict[Lease, None] = {}
         self.by_last_node: dict[Node, dict[bytes, dict[Lease, None]]] = {}  # And then by the child that each lacks.
         self._hit_nodes: Counter[Node] = Counter()
-        self._ranked: list[Lease] = []  # Those that lock any block, first to go first: by priority, then by age.
+        # Both are sorted, first to go first: by priority, then by age.
+        self._ranked: dict[Node, list[Lease]] = {}  # By last node, those that lock any block.
+        self._candidates: list[Lease] = []  # The last of each such list whose node is a leaf, or was lately.
         self._deadlines: list[tuple[float, int, Lease]] = []
         self._serial = count()
 
@@ -105,9 +107,10 @@ class Leases(CacheListener):
 
     def count_active(self) -> int:
         """This changes nothing, and is safe on any thread."""
-        deadlines = self._deadlines[:]
-        now = self.clock() if deadlines else 0.0
-        return len(self.all) - sum(expires <= now and lease in self.all for expires, _, lease in deadlines)
+        first = self._deadlines[:1]
+        if not first or first[0][0] > (now := self.clock()):
+            return len(self.all)
+        return len(self.all) - sum(expires <= now and lease in self.all for expires, _, lease in self._deadlines[:])
 
     def resume(self, lease: Lease) -> None:
         """Lock as much of the lease as is published."""
@@ -129,7 +132,12 @@ class Leases(CacheListener):
         lease._last_node, lease._wanted = last, wanted
         self.by_last_node.setdefault(last, {}).setdefault(wanted, {})[lease] = None
         if column:
-            insort(self._ranked, lease, key=_RANK)
+            ranked = self._ranked.setdefault(last, [])
+            insort(ranked, lease, key=_RANK)
+            if ranked[-1] is lease:
+                if len(ranked) > 1:
+                    self._set_candidate(ranked[-2], False)
+                self._set_candidate(lease, last.is_leaf)
 
     def suspend(self, lease: Lease) -> None:
         last, lease._last_node = lease._last_node, None
@@ -142,7 +150,13 @@ class Leases(CacheListener):
         if not at_last:
             del self.by_last_node[last]
         if last.end_column:
-            del self._ranked[bisect_left(self._ranked, lease._rank, key=_RANK)]
+            ranked = self._ranked[last]
+            del ranked[bisect_left(ranked, lease._rank, key=_RANK)]
+            self._set_candidate(lease, False)
+            if ranked:
+                self._set_candidate(ranked[-1], last.is_leaf)
+            else:
+                del self._ranked[last]
         self._tree.unlock(last, None)
         if (hit_node := lease._hit_node) is not None:
             lease._hit_node = None
@@ -165,6 +179,11 @@ class Leases(CacheListener):
             for lease in [*waiting.get(node.child_key, ()), *waiting.get(_ANY_CHILD, ())]:
                 self.resume(lease)
 
+    def evicted(self, node: Node, column: int, table: BlockTable) -> None:
+        parent = node.parent
+        if parent is not None and len(parent.children) == 1 and parent in self._ranked:  # It may become a leaf.
+            self._set_candidate(self._ranked[parent][-1], True)
+
     def last_nodes(self) -> list[Node]:
         """List the node at the end of each of their locks."""
         return [node for lease in self.all for node in (lease._last_node, lease._hit_node) if node is not None]
@@ -186,6 +205,16 @@ class Leases(CacheListener):
                     ends.append(end // size)
         return ends
 
-    def first_to_go(self) -> Lease | None:
-        """Find the lowest lease that ends in a leaf. Suspending any other would free nothing."""
-        return next((lease for lease in self._ranked if lease._last_node and lease._last_node.is_leaf), None)
+    def first_to_go(self) -> list[Lease]:
+        """List the leases of the leaf whose highest lease is lowest. Fewer of them, or others, free nothing."""
+        while self._candidates:
+            last = self._candidates[0]._last_node
+            if last is not None and last.is_leaf:
+                return self._ranked[last][:]
+            del self._candidates[0]
+        return []
+
+    def _set_candidate(self, lease: Lease, is_one: bool) -> None:
+        at = bisect_left(self._candidates, lease._rank, key=_RANK)
+        was_one = at < len(self._candidates) and self._candidates[at] is lease
+        self._candidates[at : at + was_one] = [lease] * is_one

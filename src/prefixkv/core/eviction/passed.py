@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
+from prefixkv.core.cache.groups import first_column
 from prefixkv.core.cache.kinds import NEVER
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.tree import RadixTree
@@ -55,9 +56,9 @@ class PassedBlocks:
                     self._give_up_oldest(self._num_guessed - self._max_guessed)
         self._check_later(last, first_query, end_query)
 
-    def note_unwanted(self, last: Node, first_column: int, end_column: int) -> None:
-        """A reason has ended to keep what is read on resuming from `first_column` to `end_column`."""
-        self._check_later(last, first_column * self._groups.block_size, NEVER, end_column)
+    def note_unwanted(self, last: Node, first: int, end: int) -> None:
+        """A reason has ended to keep what is read on resuming at the columns from `first` to `end`."""
+        self._check_later(last, first * self._groups.block_size, NEVER, end)
 
     def give_up_guess(self, within: Node | None = None) -> bool:
         """Give up the oldest guess, and say whether there was one. With `within`, only if it ends on that path."""
@@ -83,7 +84,7 @@ class PassedBlocks:
             kept = [(point.first_column * size, point.column) for point in node.points if point.column > first]
             for query, end_column in sorted([*kept, (self._search_below(node)[0], node.end_column)]):
                 # The last block stays even if none reads it: nothing would evict a leaf without blocks.
-                first_read = max(0, min(kind.first_position(query), query - 1)) // size
+                first_read = max(0, min(first_column(kind, query, size), (query - 1) // size))
                 if first_read <= first:
                     first = max(first, end_column)
                 else:
@@ -141,7 +142,7 @@ class PassedBlocks:
     def _check_later(self, last: Node, first_query: int, end_query: int, end_column: int = NEVER) -> None:
         size, unchecked = self._groups.block_size, self.unchecked
         for at, (kind, _) in enumerate(self._groups.local_by_kind):
-            first, end = kind.first_position(first_query) // size, kind.first_position(end_query) // size
+            first, end = first_column(kind, first_query, size), first_column(kind, end_query, size)
             if end_query == NEVER:
                 first, end = min(first, end_column - 1), end_column
             if first < end:

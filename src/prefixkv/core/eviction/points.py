@@ -43,7 +43,7 @@ class ResumePoints(CacheListener):
         self._serial = count()
         self._clock = 0
         self._typical_saving = self._typical_cost = 0.0  # Sums over the points of recent prompts.
-        tree.listeners.append(self)
+        tree.point_listeners.append(self)
 
     @property
     def num_spare_blocks(self) -> int:

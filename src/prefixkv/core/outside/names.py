@@ -49,8 +49,8 @@ class BlockNames:
         table = point.node.path_table()
         groups = table.groups
         table.truncate(point.column)
-        for group, first, end in groups.passed_between(0, point.first_column * groups.block_size):
-            table.punch(group, first, min(end, point.first_column - (not groups.full)))  # As a load keeps them.
+        for passed, first, end in groups.passed_between(0, point.first_column * groups.block_size):
+            table.punch(passed, first, min(end, point.first_column - (not groups.full)))  # As a load keeps them.
         own = self.named_in(table.matrix().take([group for group, _ in groups.local], axis=1))
         if point.checkpoint:
             own = np.concatenate([own, self.named_in(point.checkpoint)])

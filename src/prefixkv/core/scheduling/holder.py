@@ -12,7 +12,6 @@ import numpy as np
 import xxhash
 
 from prefixkv.core.arrays.ints import Ints, as_ints
-from prefixkv.core.arrays.loops import without
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE, BlockTable, Change
 from prefixkv.core.cache.tree import RadixTree
@@ -212,8 +211,8 @@ class BlockHolder(Content):
 
     def _release_passed(self, query: int) -> None:
         tree, points = self.holders.tree, self.holders.points
-        for group, first, end in tree.groups.passed_between(self.released_position, query):
-            tree.allocator.release(without(self.table.punch(group, first, end), HOLE))
+        for groups, first, end in tree.groups.passed_between(self.released_position, query):
+            tree.allocator.release(self.table.punch(groups, first, end))
         if points is not None and self.last_node is not None:
             points.passed.note_passed(self.last_node, self.released_position, query, self.prompt_length)
         self.released_position = query

@@ -64,7 +64,7 @@ class Plan(Grants):
         while True:
             at = undecided[num_decided]
             num_tokens = bounds[at] - bounds[cursor]
-            if at < self._stop and num_tokens < self._budget:
+            if at <= self._stop and num_tokens < self._budget:
                 num_decided += 1
             else:
                 at = self._end_decodes(bounds, cursor, at)

@@ -95,5 +95,7 @@ def _released_at_commit(open_steps: OpenSteps, groups: Groups) -> Iterator[Ints]
         yield from step.states.held() if step.states else ()
     if groups.local:
         for state in dict.fromkeys(state for step in open_steps.steps for state, _ in step.ranges()):
-            for passed in () if state.is_closed else groups.passed_between(state.released_position, state.num_planned):
-                yield without(state.table.group(*passed), HOLE)
+            if not state.is_closed:
+                for passed, first, end in groups.passed_between(state.released_position, state.num_planned):
+                    for group in passed:
+                        yield without(state.table.group(group, first, end), HOLE)

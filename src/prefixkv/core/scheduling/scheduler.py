@@ -167,7 +167,6 @@ class Scheduler:
         return step, layout, sequences, ready, starved, waiting, preempted
 
     def _open(self, batch: Batch, starts: Longs, ends: Longs) -> OpenStep:
-        put(self._rows.num_planned, batch.row_numbers, ends, 0)
         self._lifecycle.open_steps.steps.append(step := OpenStep(batch, starts, ends))
         return step
 

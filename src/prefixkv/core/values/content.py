@@ -151,6 +151,11 @@ class Content:
             start = position
         return b"".join([*pieces, tokens[start - offset : end - offset].tobytes()])
 
+    def keys_that_part_at(self, start: int, position: int, end: int) -> list[bytes]:
+        """Spell out [start, end) with no span or mark from `position` on, and up to there with one that follows."""
+        head, rest = self.key(start, position), position + self.scope.lookahead - self.offset
+        return [head + self.tokens[rest : rest + end - position].tobytes(), head + _NO_TOKEN]
+
     def atomic_ranges(self) -> list[tuple[int, int]]:
         return [(span.start, span.end) for span in self.spans if span.atomic] if self.spans else []
 
