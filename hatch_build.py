@@ -77,7 +77,7 @@ def compile_in_place():
     loops = cythonize([str(CORE / path) for path in CYTHON_MODULES], compiler_directives=CYTHON_DIRECTIVES, quiet=True)
     for extension in loops:
         extension.include_dirs.append(numpy.get_include())
-        extension.extra_compile_args += [] if os.name == "nt" else ["-O3", "-g0"]
+        extension.extra_compile_args += [] if os.name == "nt" else ["-O3", "-g0", "-w"]
     for extension in extensions + loops:  # Calls within a binary, and into Python, then take no detour.
         extension.extra_compile_args += ["-fvisibility=hidden", "-fno-plt"] if sys.platform == "linux" else []
     arguments = ["--quiet", "build_ext", "--inplace", f"--parallel={os.cpu_count() or 1}"]

@@ -25,7 +25,7 @@ def short_distances():
 def large_scale_paths():
     """Send small cases down the code paths that are otherwise taken only by large ones."""
     limits = {f"arrays.loops._FEW_{name}": value for name, value in [("BLOCKS", 0), ("ROWS", 0), ("ITEMS", 1)]}
-    limits |= {"arrays.step_loops._FEW_ROWS": 1, "arrays.step_loops._FEW_TOKENS": 1}
+    limits |= {"arrays.step_loops._FEW_ROWS": 1}
     limits |= {"scheduling.dense_tables._COPY_BYTES": 0, "scheduling.dense_tables._EXACT_WIDTH": 2}
     limits |= {"eviction.passed._FEW_UNCHECKED": 0, "scheduling.layout._FEW_ENTRIES": 0}
     with ExitStack() as stack:

@@ -17,6 +17,8 @@ Numbers: TypeAlias = Any
 
 INT32: Final = np.dtype(np.int32)
 INT64: Final = np.dtype(np.int64)
+NO_IDS: Final = array("i")  # Slicing this is faster than making a new one.
+RAMP: Final = np.arange(2**16, dtype=INT64)  # Copying a slice of it is faster than counting.
 
 
 def as_numpy(ints: Ints) -> NDArray[np.int32]:

@@ -15,6 +15,9 @@ cpdef pack(list items)
 @cython.locals(at=Size)
 cpdef pack_rows(list rows)
 
+@cython.locals(at=Size)
+cpdef pack_longs(list items)
+
 cpdef attributes(list items, str name)
 
 cpdef without(ints, int value)

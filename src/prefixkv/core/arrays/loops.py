@@ -55,6 +55,17 @@ def pack_rows(rows: list[Any]) -> tuple[Ints, Ints] | None:
     return None if packed is None else (packed, bounds)
 
 
+def pack_longs(items: list[int]) -> Longs:
+    """None of `items` is negative."""
+    if len(items) > _FEW_ROWS:
+        return array("Q", items)
+    packed = views.zeros(_LONG, len(items))
+    out = views.int64s(packed)
+    for at, item in enumerate(items):
+        out[at] = item
+    return packed
+
+
 def attributes(items: list[Any], name: str) -> list[Any]:
     """List the attribute `name` of each of `items`."""
     if len(items) > _FEW_ITEMS:

@@ -3,7 +3,6 @@
 cimport cython
 
 from prefixkv.core.arrays cimport views
-from prefixkv.core.arrays.views cimport Int32s, Int64s
 
 ctypedef Py_ssize_t Size
 ctypedef long long Long
@@ -13,10 +12,8 @@ cdef object INT32, INT64, _LONG
 @cython.locals(is_decode=cython.bint)
 cpdef find_decodes(rows, row_numbers, caps)
 
-@cython.locals(few=Size, longest=Long, num_ready=Size, total=Size)
+@cython.locals(longest=Long, num_ready=Size, total=Size)
 cpdef lay_out(rows, row_numbers, list tokens, starts, ends)
-
-cdef _lay_out_chunk(Int64s token_ids, Int64s positions, Size at, Int32s tokens, Size start, Size end)
 
 cpdef find_slots(tables, Size group, positions, query_start, Long size)
 

@@ -13,7 +13,7 @@ from prefixkv.core.arrays import vectorized, views
 from prefixkv.core.arrays.ints import INT32, INT64, Ints, Longs
 
 views.start()
-_FEW_ROWS, _FEW_TOKENS = (sys.maxsize,) * 2 if views.is_compiled() else (5, 12)
+_FEW_ROWS = sys.maxsize if views.is_compiled() else 8
 _LONG = array("q", (0,))
 
 
@@ -66,27 +66,21 @@ def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, en
     logit_rows = views.empty(num_ready, INT64)
     query_start, seq_lens = views.empty(count + 1, INT32), views.empty(count, INT32)
     id_of, position_of, logit_row_of = views.int64s(token_ids), views.int64s(positions), views.int64s(logit_rows)
-    bound_of, length_of, few = views.int32s(query_start), views.int32s(seq_lens), _FEW_TOKENS
+    bound_of, length_of = views.int32s(query_start), views.int32s(seq_lens)
     bound_of[0] = total = num_ready = 0
     for at in range(count):
         row, start, end = row_of[at], start_of[at], end_of[at]
         if start + 1 == length[row]:  # The row is nearer in memory than the sequence's own array.
             id_of[total], position_of[total] = last_token[row], start
-        elif end - start > few:
-            vectorized.lay_out_chunk(token_ids, positions, total, tokens[at], start, end)
         else:
-            _lay_out_chunk(id_of, position_of, total, views.int32s(tokens[at]), start, end)
+            views.widen(id_of, total, tokens[at], start, end - start)
+            views.count_up(position_of, total, start, end - start)
         total += end - start
         bound_of[at + 1], length_of[at] = total, end
         if end == length[row]:
             logit_row_of[num_ready] = total - 1
             num_ready += 1
     return token_ids, positions, query_start, seq_lens, logit_rows, longest
-
-
-def _lay_out_chunk(token_ids: Any, positions: Any, at: int, tokens: Any, start: int, end: int) -> None:
-    for offset in range(end - start):
-        token_ids[at + offset], positions[at + offset] = tokens[start + offset], start + offset
 
 
 def find_slots(tables: Any, group: int, positions: Any, query_start: Any, size: int) -> Any:
@@ -109,8 +103,7 @@ def find_slots(tables: Any, group: int, positions: Any, query_start: Any, size: 
                 raise IndexError(f"position {position_of[at]} is outside its block table")
             first = block_of[(group * count + row) * width + column] * size + offset
             num_slots = min(size - offset, end - at)
-            for each in range(num_slots):
-                slot_of[at + each] = first + each
+            views.count_up(slot_of, at, first, num_slots)
             at, column, offset = at + num_slots, column + 1, 0
     return slots
 

@@ -11,12 +11,11 @@ import numpy as np
 from numpy import frombuffer
 from numpy.typing import NDArray
 
-from prefixkv.core.arrays.ints import INT32, INT64, Ints, Longs, Numbers, as_ints, as_longs
+from prefixkv.core.arrays.ints import INT32, INT64, RAMP, Ints, Longs, Numbers, as_ints, as_longs
 
 _SCALARS = [np.array(amount, INT32) for amount in range(3)]  # numpy is slow to take a Python int.
 _ONE = np.ones((), INT64)
-_COUNTING = as_longs(np.arange(2**16, dtype=INT64))  # Copying a slice of it is faster than counting.
-_RAMP = frombuffer(_COUNTING, INT64)
+_COUNTING = as_longs(RAMP)
 
 
 def pack(items: list[Any]) -> Ints | None:
@@ -138,7 +137,7 @@ def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, en
     seq_lens, longest = last.astype(INT32), last.item(last.argmax())
     rows.num_planned.obj[where], is_chunk = last, first + _ONE != lengths
     if not np.count_nonzero(is_chunk):
-        logit_rows = _RAMP[:count].copy() if count < len(_RAMP) else np.arange(count, dtype=INT64)
+        logit_rows = RAMP[:count].copy() if count < len(RAMP) else np.arange(count, dtype=INT64)
         return token_ids, first.copy(), np.arange(count + 1, dtype=INT32), seq_lens, logit_rows, longest
     chunks = is_chunk.nonzero()[0].tolist()
     counts, bounds = last - first, np.zeros(count + 1, INT64)
@@ -152,11 +151,6 @@ def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, en
         for at in chunks:
             token_ids[bounds.item(at) : bounds.item(at + 1)] = frombuffer(tokens[at], INT32)[starts[at] : ends[at]]
     return token_ids, positions, bounds.astype(INT32), seq_lens, bounds[1:][last == lengths] - _ONE, longest
-
-
-def lay_out_chunk(token_ids: Any, positions: Any, at: int, tokens: Ints, start: int, end: int) -> None:
-    token_ids[at : at + end - start] = frombuffer(tokens, INT32, end - start, 4 * start)
-    positions[at : at + end - start] = _RAMP[start:end] if end <= len(_RAMP) else np.arange(start, end)
 
 
 def find_slots(tables: Any, positions: Any, query_start: Any, size: int) -> Any:

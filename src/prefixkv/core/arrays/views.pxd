@@ -15,6 +15,10 @@ ctypedef long long[::1] Int64s
 cdef extern from *:
     """
     #define point_at(view, start, count) ((view).data = (char *)(start), (view).shape[0] = (count))
+    #ifdef __GNUC__  /* A view is a large struct, which only inlining keeps in registers. */
+    #undef CYTHON_INLINE
+    #define CYTHON_INLINE inline __attribute__((always_inline))
+    #endif
     """
     void point_at(...)
 
@@ -32,6 +36,8 @@ cdef inline np.ndarray empty(np.npy_intp count, np.dtype dtype):
 
 
 cdef inline np.ndarray contiguous(items, np.dtype dtype):
+    if np.PyArray_CheckExact(items) and np.PyArray_TYPE(items) == dtype.type_num and np.PyArray_ISCARRAY_RO(items):
+        return items
     return np.PyArray_FROM_OTF(items, dtype.type_num, np.NPY_ARRAY_IN_ARRAY | np.NPY_ARRAY_FORCECAST)
 
 
@@ -42,7 +48,7 @@ cdef inline Py_ssize_t count_items(items, int size) except -1:
         return PyMemoryView_GET_BUFFER(items).len // size
     if np.PyArray_Check(items) and np.PyArray_ITEMSIZE(items) == size and np.PyArray_IS_C_CONTIGUOUS(items):
         return np.PyArray_SIZE(items)
-    raise TypeError(f"expected a contiguous array of {8 * size}-bit ints")
+    raise TypeError("expected a contiguous array of ints of another size")
 
 
 cdef inline void *memory(items) noexcept:
@@ -67,6 +73,30 @@ cdef inline Int64s int64s(items):
 
 cdef inline Int32s flat_int32s(items):
     return int32s(items)
+
+
+cdef inline int check_range(Py_ssize_t start, Py_ssize_t count, Py_ssize_t length) except -1:
+    if start < 0 or count < 0 or start + count > length:
+        raise IndexError("a range is outside its array")
+    return 0
+
+
+cdef inline int count_up(Int64s out, Py_ssize_t at, long long first, Py_ssize_t count) except -1:
+    check_range(at, count, out.shape[0])
+    cdef long long *items = &out[at] if count else NULL
+    for offset in range(count):
+        items[offset] = first + offset
+    return 0
+
+
+cdef inline int widen(Int64s out, Py_ssize_t at, source, Py_ssize_t start, Py_ssize_t count) except -1:
+    check_range(at, count, out.shape[0])
+    check_range(start, count, count_items(source, 4))
+    cdef long long *items = &out[at] if count else NULL
+    cdef int *narrow = <int *>memory(source) + start
+    for offset in range(count):
+        items[offset] = narrow[offset]
+    return 0
 
 
 cdef inline array zeros(array like, Py_ssize_t count):

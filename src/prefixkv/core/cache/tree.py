@@ -13,7 +13,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from prefixkv.core.arrays.ints import Ints, as_ints, as_numpy
+from prefixkv.core.arrays.ints import NO_IDS, Ints, as_ints, as_numpy
 from prefixkv.core.arrays.loops import find_with_count, take_out_at, without
 from prefixkv.core.cache.allocator import PUBLISHED, Allocator
 from prefixkv.core.cache.groups import Groups
@@ -46,7 +46,7 @@ class RadixTree:
         """Return the root of `scope`, which is made if need be. It lasts while it is locked or has children."""
         root = self.roots.get(scope.key)
         if root is None:
-            table = BlockTable(self.groups, array("i"))
+            table = BlockTable(self.groups, NO_IDS[:])
             root = self.roots[scope.key] = Node(scope.before(0), array("I"), (), table, 0, 0)
             self._list_dependencies(root)
         return root
@@ -61,7 +61,7 @@ class RadixTree:
         Returns the node in which the match ends, the column at which it does, and the blocks on the way.
         """
         size = self.groups.block_size
-        column, ids = node.end_column, array("i")
+        column, ids = node.end_column, NO_IDS[:]
         while column < end_column and node.children:
             child = node.children.get(content.key(column * size, (column + 1) * size))
             if child is None:

@@ -74,8 +74,8 @@ class Evictor:
                     break
                 count = self._unlock(num_lacking, suspended)
             self._counters.evicted_blocks += count
-        for lease in suspended:
-            self.leases.resume(lease)
+        if suspended:
+            self.leases.resume_after_eviction(suspended)
 
     def drop_blockless_ends(self) -> None:
         """With no groups, tokens past the last checkpoint take no block, so no lack of blocks would remove them."""

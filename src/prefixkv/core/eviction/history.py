@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Final, Literal
 
 import numpy as np
+import xxhash
 
 from prefixkv.core.cache.node import Node
 from prefixkv.core.values.content import Content
-from prefixkv.core.values.hashing import hash_block
 
 Cause = Literal["evicted", "invalidated"]
 
-_BUCKETS = 2**16
+_BUCKETS: Final = 2**16
 
 
 class History:
@@ -37,6 +37,9 @@ class History:
         size = self._block_size
         cut = column * size
         if before is after and cut and after.is_plain:
-            return hash_block(after.scope.key + after.key(cut - size, cut + size), column)
-        earlier = before.key(cut - size, cut) if cut else b""
-        return hash_block(after.scope.key + earlier + after.key(cut, cut + size), column)
+            key = after.key(cut - size, cut + size)
+        elif not cut and isinstance(after, Node):
+            key = after.child_key
+        else:
+            key = (before.key(cut - size, cut) if cut else b"") + after.key(cut, cut + size)
+        return xxhash.xxh3_64_intdigest(after.scope.key + key, column) >> 3  # Compiled, larger ints are slow.

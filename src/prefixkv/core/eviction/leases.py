@@ -28,7 +28,7 @@ class Lease:
     It lasts until `release()` or its `ttl`, whether or not the host keeps this object. It is a context manager.
     """
 
-    __slots__ = ("_content", "_expires", "_hit_node", "_last_node", "_leases", "_rank", "_wanted")
+    __slots__ = ("_content", "_expires", "_hit_node", "_last_node", "_leader", "_leases", "_rank", "_wanted")
 
     def __init__(self, leases: Leases, content: Content, rank: tuple[int, int], expires: float | None) -> None:
         self._leases: Leases | None = leases
@@ -38,6 +38,7 @@ class Lease:
         self._last_node: Node | None = None
         self._hit_node: Node | None = None  # A second lock, where its own prompt resumes, if that needs a point.
         self._wanted = b""  # The key of the child of `_last_node` that would continue it.
+        self._leader: Lease | None = None  # A higher lease whose lock stands for its own.
 
     @property
     def active(self) -> bool:
@@ -75,6 +76,7 @@ class Leases(CacheListener):
         # Both are sorted, first to go first: by priority, then by age.
         self._ranked: dict[Node, list[Lease]] = {}  # By last node, those that lock any block.
         self._candidates: list[Lease] = []  # The last of each such list whose node is a leaf, or was lately.
+        self._followers: dict[Lease, dict[Lease, None]] = {}  # By leader.
         self._deadlines: list[tuple[float, int, Lease]] = []
         self._serial = count()
 
@@ -93,6 +95,7 @@ class Leases(CacheListener):
         return lease
 
     def remove(self, lease: Lease) -> None:
+        self._wake_followers(lease)
         self.suspend(lease)
         del self.all[lease]
         if not self.all:
@@ -139,7 +142,25 @@ class Leases(CacheListener):
                     self._set_candidate(ranked[-2], False)
                 self._set_candidate(lease, last.is_leaf)
 
+    def resume_after_eviction(self, leases: list[Lease]) -> None:
+        """Of those that now lack the same block, the highest locks for all. Or each eviction would move them all."""
+        leaders: dict[tuple[Node, bytes], Lease] = {}
+        size = self._tree.groups.block_size
+        for lease in leases:
+            self.resume(lease)
+        for lease in sorted(leases, key=_RANK, reverse=True):
+            last = lease._last_node
+            if last and not lease._hit_node and lease._content.num_tokens >= (last.end_column + 1) * size:
+                leader = leaders.setdefault((last, lease._wanted), lease)
+                if leader is not lease:
+                    self.suspend(lease)
+                    lease._leader = leader
+                    self._followers.setdefault(leader, {})[lease] = None
+
     def suspend(self, lease: Lease) -> None:
+        if (leader := lease._leader) is not None:
+            lease._leader = None
+            self._followers.get(leader, {}).pop(lease, None)
         last, lease._last_node = lease._last_node, None
         if last is None:
             return
@@ -167,6 +188,8 @@ class Leases(CacheListener):
 
     def suspend_where(self, affected: Callable[[Content], bool]) -> list[Lease]:
         """With partial hits, a lease's last block can go on past its prompt, into media or a mark that it lacks."""
+        for leader in list(self._followers):
+            self._wake_followers(leader)
         leases = [each for each in self.all if affected(each._content) or affected(each._last_node or each._content)]
         for lease in leases:
             self.suspend(lease)
@@ -178,6 +201,7 @@ class Leases(CacheListener):
             waiting = self.by_last_node[node.parent]
             for lease in [*waiting.get(node.child_key, ()), *waiting.get(_ANY_CHILD, ())]:
                 self.resume(lease)
+                self._wake_followers(lease)
 
     def evicted(self, node: Node, column: int, table: BlockTable) -> None:
         parent = node.parent
@@ -213,6 +237,13 @@ class Leases(CacheListener):
                 return self._ranked[last][:]
             del self._candidates[0]
         return []
+
+    def _wake_followers(self, leader: Lease) -> None:
+        """Have each lock for itself again."""
+        leases = list(self._followers.pop(leader, ()))
+        for lease in leases:
+            self.resume(lease)
+            leases += self._followers.pop(lease, ())
 
     def _set_candidate(self, lease: Lease, is_one: bool) -> None:
         at = bisect_left(self._candidates, lease._rank, key=_RANK)

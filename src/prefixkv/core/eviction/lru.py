@@ -40,7 +40,8 @@ class LRU(EvictionPolicy):
 
     def victim(self) -> CachedRun:
         heap = self._heap
-        while heap and self._returned.get(heap[0][2]) is not heap[0]:
+        while heap and self._returned.get(heap[0][2]) != heap[0]:  # Not `is`: compiled code copies tuples.
             heapq.heappop(heap)
-        oldest = next(iter(self._queue), None)
-        return heap[0][2] if oldest is None or (heap and heap[0][0] <= oldest.last_used) else oldest
+        for oldest in self._queue:
+            return heap[0][2] if heap and heap[0][0] <= oldest.last_used else oldest
+        return heap[0][2]

@@ -102,7 +102,7 @@ class ResumePoints(CacheListener):
             return self.oldest_earlier_turn()
         while self._ranks and self._ranks[0][0] <= self._clock:
             point = (rank := heapq.heappop(self._ranks))[2]
-            if point.rank is rank:
+            if point.rank == rank:  # Not `is`: compiled code copies tuples.
                 if point.expires_at <= self._clock:  # It saves more by now if the point before it has gone.
                     point.expires_at = self._lifetime_end(point)
                 self._push(point)
@@ -163,7 +163,7 @@ class ResumePoints(CacheListener):
 
     def _push(self, point: ResumePoint) -> None:
         if len(self._ranks) > 2 * self._num_ranked:
-            self._ranks = sorted(rank for rank in self._ranks if rank[2].rank is rank)
+            self._ranks = sorted(rank for rank in self._ranks if rank[2].rank == rank)
         point.rank = rank = point.expires_at, next(self._serial), point
         heapq.heappush(self._ranks, rank)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterable
 from typing import Any, Final
 
 from prefixkv._checks import describe
 from prefixkv.core.arrays.ints import Ints, Longs
-from prefixkv.core.arrays.loops import attributes
+from prefixkv.core.arrays.loops import attributes, pack_longs
 from prefixkv.core.arrays.step_loops import append_drafts, append_to_each, mark_computed
 from prefixkv.core.scheduling.holder import Holders
 from prefixkv.core.scheduling.rows import Rows
@@ -23,7 +22,7 @@ class Batch:
 
     def __init__(self, rows: Rows, states: list[SequenceState]) -> None:
         self.states = states
-        self.row_numbers: Longs = array("Q", [state.row for state in states])
+        self.row_numbers = pack_longs([state.row for state in states])
         self.tokens = [state.tokens for state in states]
         self.is_current = True  # False once it is no longer remembered, or one of its sequences has closed.
         self._rows = rows

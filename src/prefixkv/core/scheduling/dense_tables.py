@@ -13,7 +13,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from prefixkv.core.arrays.ints import INT32, Ints
+from prefixkv.core.arrays.ints import INT32, NO_IDS, Ints
 from prefixkv.core.arrays.loops import copy_rows, copy_table, patch_rows
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.table import BlockTable, Change
@@ -25,7 +25,6 @@ _STRIDE: Final = 64
 _MAX_BUFFERS: Final = 16  # Pipeline stages need one each, and another while a step still uses that.
 _MAX_UNSEEN: Final = 4096
 _MAX_WASTE: Final = 16  # How many times as large as its array a buffer may be.
-_NO_IDS: Final = array("i")
 
 
 class _Buffer:
@@ -73,7 +72,7 @@ class _Buffer:
         if self.dense.nbytes <= _COPY_BYTES:
             self.dense.fill(0)
         else:
-            copy_rows(self.dense, 0, [_NO_IDS] * len(self._num_written), self._num_written)
+            copy_rows(self.dense, 0, [NO_IDS] * len(self._num_written), self._num_written)
         self.dense = self._memory[: num_groups * height * width].reshape(num_groups, height, width)
         self._width, self._rows, self._num_written = width, {}, array("i", (0,)) * height
 

@@ -6,11 +6,10 @@ Who gets how much is decided by its two subclasses: `Plan` by our policy, and `B
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from prefixkv.core.arrays.ints import Ints
+from prefixkv.core.arrays.ints import NO_IDS, Ints
 from prefixkv.core.cache.matching import PrefixMatch
 from prefixkv.core.cache.table import HOLE, BlockTable
 from prefixkv.core.eviction.evictor import Evictor, Need
@@ -69,7 +68,7 @@ class Grants:
     def allocate_blocks(self) -> None:
         """Allocate what has been promised."""
         total, count = self._count_promised(), self._groups.count
-        blocks, at = self._allocate(total) if total else array("i"), 0
+        blocks, at = self._allocate(total) if total else NO_IDS, 0
         if self._keeps_ids:
             self.columns_before.update((state, state.table.num_columns) for state, _ in self._growth)
         for state, num_new in self._growth:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Container, Sequence
 from itertools import pairwise
@@ -11,7 +10,7 @@ from typing import Any, SupportsInt
 import numpy as np
 import xxhash
 
-from prefixkv.core.arrays.ints import Ints, as_ints
+from prefixkv.core.arrays.ints import NO_IDS, Ints, as_ints
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE, BlockTable, Change
 from prefixkv.core.cache.tree import RadixTree
@@ -80,7 +79,7 @@ class BlockHolder(Content):
         self.request = request
         self.publishes = publishes
         self.is_admitted = False  # Until then it holds nothing.
-        self.table = BlockTable(holders.tree.groups, array("i"), holders.table_changes)
+        self.table = BlockTable(holders.tree.groups, NO_IDS[:], holders.table_changes)
         self.last_node: Node | None = None  # The end of its lock.
         self.released_position = 0  # The blocks that are passed at this position have been released.
         self.shares_blocks = False  # Whether others may hold its unpublished blocks.

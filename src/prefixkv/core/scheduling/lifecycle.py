@@ -212,8 +212,9 @@ class Lifecycle:
             if self.states is not None:
                 self.states.release(state)
             self.indices.take_back(state)
-        self.lost.pop(state, None)
-        self.unstarted.pop(state, None)
+        if self.lost or self.unstarted:
+            self.lost.pop(state, None)
+            self.unstarted.pop(state, None)
         state.release()
 
     def abort_abandoned(self) -> None:

@@ -59,10 +59,9 @@ class Plan(Grants):
         """Decide on the `undecided`. The rest decode while the budget lasts: `bounds` sums up their tokens."""
         states, cursor = self._batch.states, 0
         receivers = self._prepare(caps)
-        undecided.append(len(states))
-        num_decided = 0
+        num_decided, num_undecided = 0, len(undecided)
         while True:
-            at = undecided[num_decided]
+            at = undecided[num_decided] if num_decided < num_undecided else len(states)
             num_tokens = bounds[at] - bounds[cursor]
             if at <= self._stop and num_tokens < self._budget:
                 num_decided += 1

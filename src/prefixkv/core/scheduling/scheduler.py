@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from itertools import compress
 from operator import eq, lt
 from typing import Any, Final
@@ -10,7 +9,7 @@ from typing import Any, Final
 import numpy as np
 
 from prefixkv.core.arrays.ints import INT32, INT64, Longs, longs_as_numpy
-from prefixkv.core.arrays.loops import put, take
+from prefixkv.core.arrays.loops import pack_longs, put, take
 from prefixkv.core.arrays.step_loops import find_decodes, lay_out
 from prefixkv.core.cache.groups import Range
 from prefixkv.core.cache.kinds import NEVER
@@ -65,9 +64,9 @@ class Scheduler:
         lifecycle = self._lifecycle
         batch, count, earlier_lookahead = lifecycle.batches.read(sequences), len(sequences), lifecycle.lookahead
         lifecycle.begin_step(lookahead)
-        decodes = find_decodes(self._rows, batch.row_numbers, None if caps is None else array("Q", caps))
+        decodes = find_decodes(self._rows, batch.row_numbers, None if caps is None else pack_longs(caps))
         starts, ends, bounds, undecided, longest = decodes
-        if not undecided and 0 < bounds[count] <= budget and not (self._states and self._states.due):
+        if not len(undecided) and 0 < bounds[count] <= budget and not (self._states and self._states.due):
             step = self._open(batch, starts, ends)
             return step, self._lay_out(step), sequences, sequences.copy(), [], [], []
 
@@ -98,7 +97,7 @@ class Scheduler:
     def finish(self, builder: Builder, sequences: Handles) -> Outcome:
         builder.close()
         batch = self._lifecycle.batches.of(list(builder.starts))
-        starts, ends = array("Q", builder.starts.values()), take(self._rows.num_planned, batch.row_numbers)
+        starts, ends = pack_longs(list(builder.starts.values())), take(self._rows.num_planned, batch.row_numbers)
         return self._pack(builder, sequences, batch, starts, ends, [], [], [])
 
     def _check_capacity(self, length: int, unsplittable: list[Range], lookahead: int, sequence: Any) -> None:
@@ -128,7 +127,7 @@ class Scheduler:
         if plan.num_running < count:
             runs = list(map(lt, starts, ends))
             sequences, states = list(compress(sequences, runs)), list(compress(states, runs))
-            starts, ends = array("Q", compress(starts, runs)), array("Q", compress(ends, runs))
+            starts, ends = pack_longs(list(compress(starts, runs))), pack_longs(list(compress(ends, runs)))
         return self._pack(
             plan, sequences, self._lifecycle.batches.of(states), starts, ends, starved, waiting, preempted
         )
