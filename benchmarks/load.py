@@ -5,12 +5,10 @@ python -m benchmarks.load
 The counts of passes, tokens and preemptions have no noise: no model runs, and the requests are seeded.
 """
 
-from functools import partial
 
 import numpy as np
 
-from benchmarks.timing import summary, take_turns
-from benchmarks.workloads import random_tokens, time_each
+from benchmarks.workloads import random_tokens
 from prefixkv import BlockManager
 
 BLOCK_SIZE = 16
@@ -79,36 +77,11 @@ def serve(host, count, prompt_range, output_range, pool_tokens, max_tokens=8192,
     return passes, tokens, manager.stats().preemptions
 
 
-def step_time(waiting):
-    """64 sequences decode in a full pool. The oldest cached prompts are those that the queue would hit."""
-    manager = BlockManager(16_384, BLOCK_SIZE)
-    for number in range(2100):
-        with manager.open(random_tokens((1, number), 129)) as sequence:
-            manager.plan([sequence]).commit()
-    batch = [manager.open(random_tokens((2, number), 100 + number)) for number in range(64)]
-    if waiting:
-        batch.append(manager.open(random_tokens(3, 16_384 * BLOCK_SIZE)))  # It holds the others up.
-        batch += [manager.open(random_tokens((1, 500 + number % 1000), 200)) for number in range(waiting - 1)]
-
-    def decode(_):
-        with manager.plan(batch, preempt=True) as step:
-            step.append([7] * 64)
-
-    seconds, _ = time_each(decode, range(1000))
-    for sequence in batch:
-        sequence.close()
-    return np.median(seconds) * 1e6
-
-
 def main():
     for title, load in LOADS.items():
         print(f"\n{title:58} {'passes':>8} {'tokens':>9} {'preemptions':>12}")
         for name, host in HOSTS.items():
             print("  {:56} {:8,} {:9,} {:12,}".format(name, *serve(host, *load)), flush=True)
-    print("\nA decode step of 64 that evicts: us")
-    cases = {f"{waiting:,} waiting": partial(step_time, waiting) for waiting in (0, 10, 100, 1000, 10_000)}
-    for name, values in take_turns(cases, 5).items():
-        print(f"  {name:56} {summary(values)}")
 
 
 if __name__ == "__main__":

@@ -107,32 +107,9 @@ def decode():
         pool = max(POOL_TOKENS, batch * (context + 2048))
         return time_decode(filled(PrefixKV(pool_tokens=pool, **options), pool), batch, 1024, context).mean() * 1e6
 
-    def with_queue(waiting):
-        driver = PrefixKV(pool_tokens=64 * 2048)
-        driver.begin([random_tokens((2, number), 1000 + number) for number in range(64)])
-        queue = [driver.manager.open(random_tokens((12, n), 120_000 if n == 0 else 500)) for n in range(waiting)]
-        driver.batch += queue
-        seconds, _ = time_each(driver.decode, ([step] * 64 for step in range(320)))
-        driver.end()
-        return seconds.mean() * 1e6
-
-    def churn():
-        driver = filled(PrefixKV())
-        driver.begin([random_tokens((2, number), 1000 + number) for number in range(256)])
-
-        def step(prompt):
-            driver.batch.pop(0).close()
-            driver.batch.append(driver.manager.open(prompt))
-            driver.decode([1] * 256)
-
-        seconds, _ = time_each(step, (random_tokens((13, n), 1000 + n % 200) for n in range(512)))
-        driver.end()
-        return seconds.mean() * 1e6
-
     compare("Decode of 32: us per step", {f"context {n:,}": partial(measure, 32, n) for n in (1024, 2**17)})
-    compare("Decode of 64: us per step", {f"{n:,} waiting": partial(with_queue, n) for n in (0, 1000)})
     cases = {"plain": partial(measure, 256, 1024), "hybrid": partial(measure, 256, 1024, **HYBRID)}
-    compare("Decode of 256: us per step", {**cases, "one leaves and one is prefilled in each": churn})
+    compare("Decode of 256: us per step", cases)
 
 
 def tails(prompts):

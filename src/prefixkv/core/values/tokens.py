@@ -64,8 +64,9 @@ def _read_each(tokens: Any) -> Ints:
     for position, token in enumerate(tokens):
         with suppress(TypeError):
             index = operator.index(token)  # A tensor of one element has one, whatever its shape.
-            value = token.item() if hasattr(token, "item") else token
-            token = value if isinstance(value, bool) else index
+            token = token.item() if hasattr(token, "item") else token
+            if not isinstance(token, bool):
+                token = index
         if isinstance(token, (list, tuple)) or getattr(token, "ndim", 0) > 0:
             raise InvalidTypeError(
                 f"tokens must be flat, but position {position} is nested: pass one row, such as tokens[0]"
