@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMPILED := $(abspath $(VENV))/compiled
 PEERS ?= .venv-peers
 MODELS ?= .venv-models
 ROUTERS ?= .venv-routers
 
-.PHONY: demo test lint long-run models peers routers vllm
+.PHONY: demo test test-compiled lint long-run models peers routers vllm
 
 demo: $(VENV)/installed
 	$(BIN)/prefixkv demo $(ARGS)
@@ -13,14 +14,18 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
+test-compiled: $(COMPILED)/installed
+	PYTHONPATH=$(COMPILED) $(BIN)/python -c "import prefixkv; assert prefixkv.COMPILED"
+	PYTHONPATH=$(COMPILED) $(BIN)/pytest -n 2 --dist loadfile tests/core $(ARGS)
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-long-run: $(VENV)/installed
-	$(BIN)/python -m tests.core.machine.long_run --steps 1000000
+long-run: $(COMPILED)/installed
+	PYTHONPATH=$(COMPILED) $(BIN)/python -m tests.core.machine.long_run --steps 1000000
 
 models: $(MODELS)/installed
 	$(MODELS)/bin/python -m tests.hf.sweep $(or $(ARGS),--table docs/models.md)
@@ -50,6 +55,11 @@ vllm: peers
 	$(PEERS)/bin/python examples/vllm_scheduler/check_reads.py
 	$(PEERS)/bin/python examples/vllm_scheduler/run_tests.py
 	$(PEERS)/bin/python -m benchmarks.vllm_scheduler
+
+# The compiled build lies beside the editable one, and takes its place through PYTHONPATH.
+$(COMPILED)/installed: $(VENV)/installed hatch_build.py $(shell find src -name "*.py" -o -name "*.pxd")
+	PREFIXKV_COMPILE=1 $(BIN)/pip install --no-deps --upgrade --target $(COMPILED) .
+	touch $@
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

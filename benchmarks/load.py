@@ -5,7 +5,6 @@ python -m benchmarks.load
 The counts of passes, tokens and preemptions have no noise: no model runs, and the requests are seeded.
 """
 
-
 import numpy as np
 
 from benchmarks.workloads import random_tokens

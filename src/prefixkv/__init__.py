@@ -1,4 +1,7 @@
-"""A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch."""
+"""A prefix-caching KV block manager for LLM inference engines. Importing it loads numpy and xxhash, never torch.
+
+`COMPILED` says whether the inner core runs as C, or as the same source in plain Python.
+"""
 
 from prefixkv.core.arrays.loops import COMPILED
 from prefixkv.core.builder import StepBuilder

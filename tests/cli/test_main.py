@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from prefixkv import InvalidValueError, __version__
+from prefixkv import COMPILED, InvalidValueError, __version__
 from prefixkv.cli import demo, main
 
 WITHOUT_LIBRARIES = """
@@ -19,6 +19,10 @@ sys.exit(main())
 
 def command(*arguments, **options):
     return subprocess.run([sys.executable, *arguments], text=True, **(options or {"capture_output": True}))
+
+
+def test_the_build_is_named():
+    assert command("-m", "prefixkv", "--build").stdout == ("compiled\n" if COMPILED else "uncompiled\n")
 
 
 def test_the_version_through_python_m():

@@ -1,3 +1,6 @@
+import random
+from unittest.mock import patch
+
 import pytest
 
 from prefixkv import Adapter, Media, Prompt
@@ -85,3 +88,24 @@ def test_a_cached_prompt_that_ends_in_an_atomic_span_is_complete(length, partial
     warm(manager, asked)
     explanation = manager.explain(asked)
     assert (explanation.num_cached, explanation.kind) == (expected, "complete")
+
+
+@pytest.mark.parametrize("options", [{}, {"key_lookahead": 1}, {"partial_hits": True}], ids=str)
+def test_many_siblings_change_no_answer(options):
+    """Of many, it compares only the nearest in sorted order."""
+    rng, start = random.Random(0), [1, 1, 1, 1]
+
+    def prompt():
+        tokens, at = [*start, *(rng.randrange(4) for _ in range(4)), 9, 9], rng.randint(4, 7)
+        media = [Media(at, 1, rng.choice("ab"))] * (rng.random() < 0.3)
+        return Prompt(tokens, media=media, adapter=Adapter("late", 1, at) if rng.random() < 0.1 else None)
+
+    manager = make(1000, **options)
+    for _ in range(120):
+        warm(manager, prompt())
+    questions = [prompt() for _ in range(300)]
+    with patch("prefixkv.core.explain._NUM_NEAREST", 10**6):
+        expected = [(found.kind, found.position) for found in map(manager.explain, questions)]
+    assert [(found.kind, found.position) for found in map(manager.explain, questions)] == expected
+    assert {"tokens", "media", "adapter"} <= {kind for kind, _ in expected}
+    warm(manager, prompt()), press(manager, 990)  # The sorted keys are kept up from now on, which `check` verifies.

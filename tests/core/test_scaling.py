@@ -49,6 +49,7 @@ def objects_kept(manager):
     return sum(not isinstance(item, int) for item in found.values())  # Only small ints are shared.
 
 
+@pytest.mark.uncompiled
 def test_eviction_does_the_same_work_in_a_small_and_a_large_pool():
     def work_in(num_blocks):
         manager = BlockManager(num_blocks, 4)
@@ -60,6 +61,7 @@ def test_eviction_does_the_same_work_in_a_small_and_a_large_pool():
     assert work_in(1_000) == work_in(1_000_000)
 
 
+@pytest.mark.uncompiled
 def test_a_long_prompt_runs_no_more_lines_and_keeps_no_more_objects_than_a_short_one():
     def cost(length):
         manager = BlockManager(70_000, 16)
@@ -69,6 +71,7 @@ def test_a_long_prompt_runs_no_more_lines_and_keeps_no_more_objects_than_a_short
     assert cost(1_000) == cost(1_000_000)
 
 
+@pytest.mark.uncompiled
 def test_many_siblings_cost_nothing():
     def work_with(children):
         manager = BlockManager(20_000, 4, partial_hits=True)
@@ -90,6 +93,7 @@ def test_a_chain_deeper_than_the_recursion_limit():
     assert manager.stats().free_blocks == 10_000
 
 
+@pytest.mark.uncompiled
 def test_twins_and_dead_branches_leave_no_node_per_block():
     def probe_after(twins, branches):
         manager = BlockManager(2_000, 4)
@@ -109,6 +113,7 @@ def test_twins_and_dead_branches_leave_no_node_per_block():
     assert probe_after(1, False) == probe_after(2, False) == probe_after(1, True)
 
 
+@pytest.mark.uncompiled
 @pytest.mark.parametrize(("windows", "blocks_each"), [((None, 8), 4), ((None,), 0)])
 def test_eviction_does_not_scan_the_leases(windows, blocks_each):
     def work_with(leases):
@@ -122,6 +127,7 @@ def test_eviction_does_not_scan_the_leases(windows, blocks_each):
     assert work_with(20) == work_with(500)
 
 
+@pytest.mark.uncompiled
 def test_a_step_that_evicts_runs_no_line_for_each_waiting_sequence():
     def work_with(waiting):
         manager = BlockManager(600, 4)
@@ -200,3 +206,34 @@ def test_memory_does_not_grow_with_the_tenants_served(options):
     early, late = traced_after(range(400)), traced_after(range(400, 2400))
     tracemalloc.stop()
     assert late - early < 30_000
+
+
+@pytest.mark.uncompiled
+@pytest.mark.parametrize("crowd", ["on an inner node", "on the leaf that is cut"])
+def test_a_crowd_of_leases_costs_an_eviction_nothing(crowd):
+    def work_with(count):
+        manager, document = BlockManager(100, 4), [1] * 200
+        for number in range(count):
+            manager.retain([*document, *[number + 2] * 4] if "inner" in crowd else [*document, *[1] * 200], ttl=10**6)
+        manager.retain([1] * 400, priority=2)
+        serve(manager, [1] * 400)
+        held = [manager.open(unique(10**6 + number, 8)) for number in range(3)]
+        manager.plan(held[:2]).commit()
+        count = lines_run(lambda: (manager.plan(held).commit(), manager.stats()))
+        assert manager.probe([1] * 400).num_cached == 400 - 24
+        for seq in held:
+            seq.close()
+        return count
+
+    assert work_with(20) == work_with(2_000)
+
+
+@pytest.mark.uncompiled
+def test_explain_does_not_compare_with_each_sibling():
+    def work_with(children):
+        manager = BlockManager(20_000, 4)
+        for number in range(children):
+            serve(manager, [1, 2, 3, 4, 5, 10 + number, 0, 0])
+        return lines_run(lambda: manager.explain([1, 2, 3, 4, 5, 60, 1, 1, 1]))
+
+    assert work_with(200) == work_with(5_000)

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from prefixkv import PrefixKVError, __version__
+from prefixkv import COMPILED, PrefixKVError, __version__
 from prefixkv.cli import demo, replay
 
 __all__ = ["main"]
@@ -42,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="prefixkv", description="A prefix-caching KV block manager for LLM engines.")
     parser.add_argument("--version", action="version", version=f"prefixkv {__version__}")
+    build = "compiled" if COMPILED else "uncompiled"
+    parser.add_argument("--build", action="version", version=build, help="show whether the core is compiled and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     demo.add_parser(subparsers)
     replay.add_parser(subparsers)

@@ -18,7 +18,7 @@ Kind = Literal[
 ]  # fmt: skip
 _Finding = tuple[Kind, int, str]
 
-_NUM_NEAREST = 16
+_NUM_NEAREST = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,14 +109,14 @@ def _divergence(tree: RadixTree, node: Node | None, column: int, content: Conten
 
 def _likely_children(tree: RadixTree, node: Node, content: Content) -> list[Node]:
     """Of many children, list those that agree longest with `content`, and those with its tokens but other media."""
-    if len(node.children) <= _NUM_NEAREST:
+    if len(node.children) <= 2 * _NUM_NEAREST:
         return list(node.children.values())
     start, end = node.end_position, node.end_position + tree.groups.block_size
     nearest = tree.nearest_children(node, content.key(start, end))
     position = max(child.agrees_until(content, end) for child in nearest)
     for key in (content.key(start, end), *content.keys_that_part_at(start, position, end)):
         nearest += tree.nearest_children(node, key, _NUM_NEAREST)
-    return nearest
+    return list(dict.fromkeys(nearest))
 
 
 def _in_another_scope(parts: Parts, content: Content, num_equal_columns: int) -> _Finding | None:

@@ -1,4 +1,7 @@
 import logging
+import random
+from itertools import product
+from unittest.mock import patch
 
 import pytest
 
@@ -172,3 +175,34 @@ def test_a_clock_that_raises_leaves_the_manager_as_it_was():
         assert (seq.num_pending, manager.stats().cached_blocks) == (8, 2)
         with manager.plan([seq]) as step:
             assert step.ready == [seq]
+
+
+@pytest.mark.parametrize("options", [{}, {"partial_hits": True}, {"windows": (None, 6)}], ids=str)
+def test_a_lease_that_another_locks_for_keeps_all_that_it_would_have_kept(options):
+    def resume_each(leases, suspended):
+        for lease in suspended:
+            leases.resume(lease)
+
+    def hits_over_time(seed):
+        rng, manager, leases, seen = random.Random(seed), make(16, **options), [], []
+        prompts = [
+            [1] * shared + [number + 2] * own for number, (shared, own) in enumerate(product((6, 12), (0, 5, 8)))
+        ]
+        for _ in range(120):
+            action, prompt = rng.choice("lllwwppri"), rng.choice(prompts)
+            if action == "l":
+                leases.append(manager.retain(prompt, priority=rng.randint(1, 4)))
+            elif action == "w":
+                warm(manager, prompt)
+            elif action == "p":
+                press(manager, 2 * rng.randint(5, 8))
+            elif action == "r" and leases:
+                leases.pop(rng.randrange(len(leases))).release()
+            elif action == "i":
+                manager.invalidate(salt="nobody's")
+            seen.append([manager.probe(each).num_cached for each in prompts])
+        return seen
+
+    ours = list(map(hits_over_time, range(20)))
+    with patch("prefixkv.core.eviction.leases.Leases.resume_after_eviction", resume_each):
+        assert list(map(hits_over_time, range(20))) == ours

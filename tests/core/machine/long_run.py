@@ -8,6 +8,7 @@ import random
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+from prefixkv import COMPILED
 from tests.core.machine.world import ACTIONS, World
 
 
@@ -38,7 +39,7 @@ def constant_hash():
     return patch("xxhash.xxh3_64_intdigest", lambda *args: 7)
 
 
-def run_episode(seed, steps=250, suits=lambda world: True):
+def run_episode(seed, steps=250, suits=lambda world: True, watch=lambda world: None):
     rng = random.Random(seed)
     # Leaving some actions out of each episode lets the others go deeper.
     weights = [weight * (weight > 9 or rng.random() < 0.7) for weight in ACTIONS.values()]
@@ -48,6 +49,7 @@ def run_episode(seed, steps=250, suits=lambda world: True):
         for action in rng.choices(list(ACTIONS), weights, k=steps):
             getattr(world, action)(rng)
             world.check()
+            watch(world)
         world.drain(rng)
     return steps
 
@@ -65,7 +67,8 @@ def main():
             print(f"failed after {done} steps; repeat it with --seed {seed} --steps 1")
             raise
         seed += 1
-    print(f"{done} steps in {seed - arguments.seed} episodes: no wrong read, leak or livelock")
+    build = "compiled" if COMPILED else "uncompiled"
+    print(f"{done} steps in {seed - arguments.seed} episodes, {build}: no wrong read, leak or livelock")
 
 
 if __name__ == "__main__":

@@ -77,6 +77,7 @@ PLANTED_BUGS = {
 }
 
 
+@pytest.mark.uncompiled
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("bug", PLANTED_BUGS)
 def test_a_planted_bug_is_caught(bug):
@@ -144,6 +145,7 @@ LOST_HITS = {
 }
 
 
+@pytest.mark.uncompiled
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("bug", LOST_HITS)
 def test_a_bug_that_only_loses_hits_is_caught(bug):
@@ -206,6 +208,7 @@ WRONG_STATES = {
 }
 
 
+@pytest.mark.uncompiled
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("bug", WRONG_STATES)
 def test_a_bug_in_recurrent_state_is_caught_by_its_shadow(bug):
@@ -272,6 +275,7 @@ def fault_in(seed, suits):
     return ""
 
 
+@pytest.mark.uncompiled
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("bug", EMBEDDING_BUGS)
 def test_a_bug_in_the_calls_of_other_engines_is_caught(bug):

@@ -1,3 +1,6 @@
+import random
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
@@ -215,3 +218,75 @@ def test_the_keys_of_tiers_cover_the_next_token_and_differ_from_plain_ones():
 
     first, second, plain = keys(ids(1, 9), 1), keys([*ids(1, 8), 0], 1), keys(ids(1, 9), 0)
     assert first[0] == second[0] and first[1] != second[1] and not set(first) & set(plain)
+
+
+@pytest.mark.parametrize("lookahead", [0, 3])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"windows": (None, 6)}, {"key_lookahead": 1}, {"stable_ids": True, "max_running": 16}, {"partial_hits": True}],
+    ids=str,
+)
+def test_accept_does_what_truncating_and_appending_each_sequence_does(options, lookahead):
+    def serve(accepts):
+        rng, manager, seen = random.Random(1), make(400, **options), []
+        batch = [manager.open([rng.randrange(2) for _ in range(rng.randint(1, 9))]) for _ in range(12)]
+        drafted = dict.fromkeys(batch, 0)
+        for _ in range(25):
+            step = manager.plan(batch, max_tokens=rng.choice([None, None, 20]), lookahead=lookahead, preempt=True)
+            counts, tokens = [rng.randint(0, drafted[seq]) for seq in step.ready], [1] * len(step.ready)
+            drafts = [[rng.randrange(2) for _ in range(rng.choice([0, 1, 3, 3, 6]))] for _ in step.ready]
+            if accepts:
+                step.accept(counts, tokens, drafts)
+            else:
+                for seq, count in zip(step.ready, counts):
+                    seq.truncate(len(seq) - drafted[seq] + count)
+                step.append(tokens)
+                for seq, following in zip(step.ready, drafts):
+                    seq.append(following, draft=True)
+            drafted.update(zip(step.ready, map(len, drafts)))
+            step.commit()
+            manager.check()
+            seen += [step.token_ids.tolist(), step.positions.tolist(), manager.stats()]
+            seen += [(seq.tokens.tolist(), seq.num_computed, seq.num_blocks) for seq in batch]
+        for seq in batch:
+            seq.close()
+        return seen
+
+    assert serve(accepts=True) == serve(accepts=False)
+
+
+def test_drafts_that_miss_the_budget_leave_it_to_those_behind():
+    manager = make()
+    with start(manager, [1]) as wide, start(manager, [2]) as narrow, start(manager, [3]) as plain:
+        for seq, drafts in ((wide, [5, 6]), (narrow, [5]), (plain, [])):
+            seq.append(4), seq.append(drafts, draft=True)
+        for options, expected in [
+            ({"max_tokens": 3}, [plain, narrow]),
+            ({"max_tokens": 4}, [plain, wide]),
+            ({"counts": [1, 2, 2]}, [plain, narrow]),
+            ({}, [plain, wide, narrow]),
+        ]:
+            with manager.plan([plain, wide, narrow], **options) as step:
+                assert step.sequences == expected
+                step.abort()
+
+
+@pytest.mark.uncompiled
+def test_a_steady_batch_with_drafts_is_not_truncated_or_decided_on_one_by_one():
+    manager = make(400)
+    batch = [manager.open([number] * (1 + number)) for number in range(12)]
+
+    def speculate(counts):
+        with manager.plan(batch) as step:
+            step.accept(counts, [1] * 12, np.ones((12, 3), np.int64))
+
+    speculate([0] * 12)
+    with (
+        patch("prefixkv.core.scheduling.lifecycle.Lifecycle.truncate", side_effect=AssertionError),
+        patch("prefixkv.core.scheduling.planner.Plan._decide", side_effect=AssertionError),
+    ):
+        for _ in range(8):
+            speculate([0, 1, 2, 3] * 3)
+    assert [len(seq) for seq in batch] == [1 + number + 1 + 8 * (1 + number % 4) + 3 for number in range(12)]
+    for seq in batch:
+        seq.close()

@@ -68,7 +68,7 @@ def pack_longs(items: list[int]) -> Longs:
 
 def attributes(items: list[Any], name: str) -> list[Any]:
     """List the attribute `name` of each of `items`."""
-    if len(items) > _FEW_ITEMS:
+    if len(items) > _FEW_BLOCKS:
         return list(map(attrgetter(name), items))
     return [getattr(item, name) for item in items]
 
@@ -218,17 +218,18 @@ def patch_rows(dense: Any, changes: list[Any], rows: dict[Any, int], num_written
     """Do as `copy_rows` does for each `Change` of a table that has one of `rows`."""
     num_groups, height, width = dense.shape[0], dense.shape[1], dense.shape[2]
     out, written, few = views.flat_int32s(dense), views.int32s(num_written), _FEW_ITEMS
+    row_size = width * num_groups
     for table, first, end in changes:
         row = rows.get(table, -1)
         if row < 0:
             continue
-        end_column = (end + num_groups - 1) // num_groups
-        if end_column > written[row]:
-            written[row] = end_column
+        if end > written[row] * num_groups:
+            written[row] = -(-end // num_groups)
         if end - first > few:
-            vectorized.copy_columns(dense, row, table.ids, first // num_groups, end_column)
+            vectorized.copy_columns(dense, row, table.ids, first // num_groups, -(-end // num_groups))
             continue
         ids = views.int32s(table.ids)
-        for at in range(first, end if end_column <= width else width * num_groups):
-            block = ids[at] if at < len(ids) else 0
-            out[(at % num_groups * height + row) * width + at // num_groups] = block if block > 0 else 0
+        while first < end and first < row_size:
+            block = ids[first] if first < len(ids) else 0
+            out[(first % num_groups * height + row) * width + first // num_groups] = block if block > 0 else 0
+            first += 1

@@ -127,7 +127,7 @@ def find_decodes(rows: Any, row_numbers: Longs, caps: Longs | None) -> tuple[Lon
         is_undecided |= lengths - starts > frombuffer(caps, INT64)
     undecided = is_undecided.nonzero()[0]
     lengths[undecided] = starts[undecided]
-    return as_longs(starts), as_longs(lengths), bounds, as_longs(undecided.astype(INT64, copy=False)), longest
+    return as_longs(starts), as_longs(lengths), bounds, as_longs(undecided), longest
 
 
 def lay_out(rows: Any, row_numbers: Longs, tokens: list[Ints], starts: Longs, ends: Longs) -> tuple[Any, ...]:

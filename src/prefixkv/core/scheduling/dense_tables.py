@@ -45,28 +45,36 @@ class _Buffer:
         """Whether a step or the host still has a view of it, which must not change under them."""
         return self._count_references() > self._num_references
 
+    def can_show(self, size: int) -> bool:
+        is_wasteful = self.capacity > _MAX_WASTE * size and self.capacity * 4 > _MAX_WASTE * _COPY_BYTES
+        return size <= self.capacity and not is_wasteful and not self.is_lent()
+
     def show(self, batch: Batch, num_groups: int, width: int) -> None:
         """Make `dense` the array of `batch`."""
-        states, num_kept = batch.states, 0
+        states = batch.states
+        num_kept = len(states) if batch is self.batch else self._change_to(batch)
         if width != self._width or len(states) != len(self._num_written):
             self._reshape(num_groups, len(states), width)
-        elif batch is self.batch:
-            num_kept = len(states)
-        else:
-            for old, new in zip(self.batch.states, states):
-                if old is not new:
-                    break
-                num_kept += 1
-        while len(self._rows) > num_kept:
-            self._rows.popitem()
-        if num_kept and self.unseen:
-            for row in range(len(self._rows), num_kept):
-                self._rows[states[row].table] = row
+            num_kept = 0
+        elif self.unseen:
+            if len(self._rows) < num_kept:
+                self._rows.update({states[row].table: row for row in range(len(self._rows), num_kept)})
             patch_rows(self.dense, self.unseen, self._rows, self._num_written)
         if num_kept < len(states):
             copy_rows(self.dense, num_kept, [state.table.ids for state in states[num_kept:]], self._num_written)
-        self.batch = batch
         self.unseen.clear()
+
+    def _change_to(self, batch: Batch) -> int:
+        """Return how many rows, from the first, keep their sequences."""
+        num_kept = 0
+        for old, new in zip(self.batch.states, batch.states):
+            if old is not new:
+                break
+            num_kept += 1
+        for _ in range(num_kept, len(self._rows)):
+            self._rows.popitem()
+        self.batch = batch
+        return num_kept
 
     def _reshape(self, num_groups: int, height: int, width: int) -> None:
         if self.dense.nbytes <= _COPY_BYTES:
@@ -74,7 +82,7 @@ class _Buffer:
         else:
             copy_rows(self.dense, 0, [NO_IDS] * len(self._num_written), self._num_written)
         self.dense = self._memory[: num_groups * height * width].reshape(num_groups, height, width)
-        self._width, self._rows, self._num_written = width, {}, array("i", (0,)) * height
+        self._width, self._num_written = width, array("i", (0,)) * height
 
     def _count_references(self) -> int:
         return sys.getrefcount(self._memory)
@@ -100,9 +108,11 @@ class DenseTables:
             return copy_table(batch.states[0].table.ids, width)
         if width > _EXACT_WIDTH:
             width += -width % _STRIDE
-        buffer = self._take_buffer(batch, size := groups.count * height * width)
+        size, buffers = groups.count * height * width, self._buffers
+        if len(buffers) != 1 or (buffer := buffers[0]).batch is not batch or not buffer.can_show(size):
+            buffer = self._take_buffer(batch, size)
+            self._buffers.append(buffer)
         buffer.show(batch, groups.count, width)
-        self._buffers.append(buffer)
         if size * 4 <= _COPY_BYTES:
             return buffer.dense.copy()
         tables = buffer.dense.view()
@@ -110,16 +120,16 @@ class DenseTables:
         return tables
 
     def _hand_out_changes(self) -> None:
-        for buffer in self._buffers[:]:
+        for buffer in self._buffers:
             buffer.unseen += self._changes
             if len(buffer.unseen) > _MAX_UNSEEN:
-                self._buffers.remove(buffer)
+                self._buffers = [other for other in self._buffers if other is not buffer]
 
     def _take_buffer(self, batch: Batch, size: int) -> _Buffer:
         """Prefer its own, then that of a batch which it follows. Take the oldest, or that would fall ever behind."""
         best: _Buffer | None = None
         for buffer in self._buffers:
-            if size <= buffer.capacity <= _MAX_WASTE * max(size, _COPY_BYTES // 4) and not buffer.is_lent():
+            if buffer.can_show(size):
                 if buffer.batch is batch:
                     best = buffer
                     break

@@ -111,21 +111,15 @@ class Plan(Grants):
 
     def _decodes_into_new_column(self, at: int, state: SequenceState, cap: int) -> bool:
         """Do what `_decide` would, if it only decodes. One sequence in every `block_size` does, so this is short."""
-        start, end, groups, lookahead = self.starts[at], len(state.tokens), self._groups, self._lookahead
-        end_column = (end + lookahead - 1) // groups.block_size + 1
-        num_new = end_column * groups.count - len(state.table.ids)
-        if state.rows.writable_end[state.row] < 0 or end - start > cap or not 0 <= num_new <= self._available:
-            return False
-        if start + 1 != end and not state.is_decoding:
+        num_new, start = state.count_blocks_to_decode(self._lookahead), self.starts[at]
+        if not 0 <= num_new <= self._available or len(state.tokens) - start > cap:
             return False
         if self._checkpointing:
-            if lookahead:
+            if self._lookahead:  # It must stop at each block boundary, where a checkpoint may be due.
                 return False
-            self._checkpointing.run(state, start, end)
-        if num_new:
-            self._growth.append((state, num_new))
-        state.decode_until(end_column * groups.block_size - lookahead)
-        self.ends[at] = end
+            self._checkpointing.run(state, start, start + 1)
+        self._growth.append((state, num_new))
+        self.ends[at] = end = state.allow_decoding(self._lookahead)
         self._available -= num_new
         self._budget -= end - start
         self.num_running += 1

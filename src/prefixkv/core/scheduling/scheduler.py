@@ -60,22 +60,23 @@ class Scheduler:
         return SequenceState(holders, content, RequestInfo(length, max_cached, resume_at), store and holders.use_cache)
 
     def plan(self, sequences: Handles, budget: int, caps: list[int] | None, preempts: bool, lookahead: int) -> Outcome:
-        """Open the next step. It takes a `Plan` only if some sequence does not just decode into blocks that it has."""
+        """Open the next step. It takes a `Plan` only if there is something to decide."""
         lifecycle = self._lifecycle
         batch, count, earlier_lookahead = lifecycle.batches.read(sequences), len(sequences), lifecycle.lookahead
         lifecycle.begin_step(lookahead)
         decodes = find_decodes(self._rows, batch.row_numbers, None if caps is None else pack_longs(caps))
         starts, ends, bounds, undecided, longest = decodes
-        if not len(undecided) and 0 < bounds[count] <= budget and not (self._states and self._states.due):
+        if longest + lookahead > self._safe_length and len(undecided):
+            try:
+                self._check_capacities(sequences, batch, undecided, lookahead)
+            except CapacityError:
+                lifecycle.lookahead = earlier_lookahead
+                raise
+        may_all_run = 0 < bounds[count] <= budget and not (self._states and self._states.due)
+        if may_all_run and (not len(undecided) or (caps is None and self._add_columns(batch, undecided, ends))):
             step = self._open(batch, starts, ends)
             return step, self._lay_out(step), sequences, sequences.copy(), [], [], []
 
-        try:
-            if longest + lookahead > self._safe_length:
-                self._check_capacities(sequences, batch, undecided, lookahead)
-        except CapacityError:
-            lifecycle.lookahead = earlier_lookahead
-            raise
         self._evictor.leases.expire()  # The host's clock can raise, so it is read before anything changes.
         plan = Plan(lifecycle, self._evictor, self.fetcher, batch, starts, ends, budget, preempts)
         plan.walk(bounds, undecided, caps)
@@ -99,6 +100,26 @@ class Scheduler:
         batch = self._lifecycle.batches.of(list(builder.starts))
         starts, ends = pack_longs(list(builder.starts.values())), take(self._rows.num_planned, batch.row_numbers)
         return self._pack(builder, sequences, batch, starts, ends, [], [], [])
+
+    def _add_columns(self, batch: Batch, undecided: Longs, ends: Longs) -> bool:
+        """If each of `undecided` only decodes into a new column, and there is room for all, give it that."""
+        holders, states, lookahead = self._lifecycle.holders, batch.states, self._lifecycle.lookahead
+        if self._states is not None or holders.stable_ids or not states[undecided[-1]].is_admitted:
+            return False
+        counts = [states[at].count_blocks_to_decode(lookahead) for at in undecided]
+        allocator, total = holders.tree.allocator, sum(counts)
+        if min(counts) < 0 or total > allocator.num_available:
+            return False
+        self._evictor.leases.expire()
+        if total > allocator.num_free:
+            holders.queue.update({}, None)
+            self._evictor.evict_until_free(total)
+        blocks, first = allocator.allocate(total), 0
+        for at, count in zip(undecided, counts):
+            states[at].table.extend(blocks[first : first + count])
+            ends[at] = states[at].allow_decoding(lookahead)
+            first += count
+        return True
 
     def _check_capacity(self, length: int, unsplittable: list[Range], lookahead: int, sequence: Any) -> None:
         """Raise if a sequence could not run even in an empty pool."""

@@ -70,13 +70,6 @@ class SequenceState(BlockHolder):
         return [(start, end) for start, end in ranges if end > num_computed and end > start + 1]
 
     @property
-    def is_decoding(self) -> bool:
-        """Whether all that is pending is one token, with the drafts in its row if any."""
-        rows, row, length = self.rows, self.row, len(self.tokens)
-        start = rows.num_planned[row]
-        return start + 1 == length or (start == rows.draft_start[row] and length == rows.draft_end[row])
-
-    @property
     def index(self) -> int | None:
         index = self.rows.index[self.row]
         return None if index < 0 else index
@@ -179,8 +172,20 @@ class SequenceState(BlockHolder):
         self.rows.num_planned[self.row] = end
         self.rows.writable_end[self.row] = writable_end if end == len(self.tokens) else -1
 
-    def decode_until(self, writable_end: int) -> None:
-        self.rows.writable_end[self.row] = writable_end
+    def count_blocks_to_decode(self, lookahead: int) -> int:
+        """Count the blocks that it lacks, if it only decodes, from blocks of its own. Otherwise return less than 0."""
+        rows, row, end, groups = self.rows, self.row, len(self.tokens), self.table.groups
+        start = rows.num_planned[row]
+        is_decode = start + 1 == end or (start == rows.draft_start[row] and end == rows.draft_end[row])
+        if not is_decode or rows.writable_end[row] < 0:
+            return -1
+        return ((end + lookahead - 1) // groups.block_size + 1) * groups.count - len(self.table.ids)
+
+    def allow_decoding(self, lookahead: int) -> int:
+        """It has or is promised blocks of its own for all of its tokens, and the look-ahead. Return its length."""
+        length, size = len(self.tokens), self.table.groups.block_size
+        self.rows.writable_end[self.row] = ((length + lookahead - 1) // size + 1) * size - lookahead
+        return length
 
     def leave_fast_path(self) -> None:
         """Have the next plan decide on it, even if it only decodes."""
@@ -210,8 +215,8 @@ class SequenceState(BlockHolder):
 
     def advance(self) -> None:
         """Publish the full columns that are computed and known, and release the blocks that are passed."""
-        num_computed, node, groups = self.rows.num_computed[self.row], self.last_node, self.table.groups
-        num_settled = self.num_settled if self.scope.lookahead else num_computed
+        num_settled = self.num_settled if self.scope.lookahead else self.rows.num_computed[self.row]
+        node, groups = self.last_node, self.table.groups
         if self.publishes and node is not None:
             end = min(num_settled, self.num_keyed) if self.unknown_positions else num_settled
             if (end_column := end // groups.block_size) > node.end_column:
@@ -265,7 +270,7 @@ class SequenceState(BlockHolder):
     def drop_spare_columns(self, lookahead: int) -> None:
         """It has dropped drafts that were in blocks of its own, so it can go on decoding in those that it keeps."""
         self.drop_kv_from(len(self.tokens))
-        self.decode_until(self.table.num_columns * self.table.groups.block_size - lookahead)
+        self.rows.writable_end[self.row] = self.table.num_columns * self.table.groups.block_size - lookahead
 
     def resend_table(self) -> None:
         self.rows.num_sent[self.row] = 0

@@ -5,11 +5,12 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from itertools import zip_longest
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prefixkv.core.arrays.ints import Ints, as_numpy
 from prefixkv.core.values.compiling import mypyc_attr
 from prefixkv.core.values.digest import digest, encode_scalar
+from prefixkv.errors import StateError
 
 _NO_TOKEN = b"\xff\xff\xff\xff"  # Opens a span's key, so that it cannot be mistaken for the tokens around it.
 
@@ -122,6 +123,16 @@ class Content:
         self.tokens = tokens
         self.spans = spans
         self.offset = offset
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """A pickled `Prompt` has this. It is Python's own form for slots, so both builds read what either wrote."""
+        if type(self) is not Content:
+            raise StateError("a cached run or a served request belongs to its manager and cannot be copied or pickled")
+        return None, {"offset": self.offset, "scope": self.scope, "spans": self.spans, "tokens": self.tokens}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in state[1].items():
+            setattr(self, name, value)
 
     @property
     def num_tokens(self) -> int:
