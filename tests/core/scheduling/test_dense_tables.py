@@ -56,7 +56,9 @@ def test_each_entry_is_right_as_sequences_come_go_and_move(windows, setting):
 def test_a_change_beside_a_long_request_allocates_nothing_in_proportion_to_the_padding(is_prefilling):
     manager, length = BlockManager(80_000, 16, windows=(None,) * 6), 2**17
     batch = [manager.open(np.full(50, number)) for number in range(63)] + [manager.open(np.full(length, 99))]
-    manager.plan(batch, max_tokens=length - 8192 if is_prefilling else None).commit()
+    with manager.plan(batch, max_tokens=length - 8192 if is_prefilling else None) as step:
+        step.append([1] * len(step.ready))
+    del step
 
     def churn(steps):
         for number in range(steps):
@@ -71,6 +73,6 @@ def test_a_change_beside_a_long_request_allocates_nothing_in_proportion_to_the_p
     size = churn(6)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < size / 10
+    assert size > 10**7 and peak < size / 10
     for seq in batch:
         seq.close()
