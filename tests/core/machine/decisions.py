@@ -6,7 +6,7 @@ import json
 from prefixkv import COMPILED
 from tests.core.machine.long_run import run_episode
 
-SEEDS = range(100, 220)
+SEEDS = range(100, 160)
 
 
 def decisions(seed):

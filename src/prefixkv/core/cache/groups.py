@@ -10,6 +10,8 @@ stop reading old positions. A block that the next query does not read is *passed
 
 from __future__ import annotations
 
+from typing import Any, cast
+
 import numpy as np
 
 from prefixkv.core.cache.kinds import NEVER, GroupKind, Kinds, Recurrent
@@ -73,7 +75,8 @@ class Groups:
         """Return the first position after `query` at which a further block is passed."""
         size, position = self.block_size, NEVER
         for kind in self._distinct_local:
-            position = min(position, int(kind.first_query_from((first_column(kind, query, size) + 1) * size)))
+            next_column = first_column(kind, query, size) + 1
+            position = min(position, int(cast(Any, kind).first_query_from(next_column * size)))  # It may be numpy's.
         return position
 
     def peak_blocks(self, length: int, unsplittable: list[Range], lookahead: int = 0) -> int:
