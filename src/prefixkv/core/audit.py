@@ -9,6 +9,7 @@ import numpy as np
 
 from prefixkv.core.arrays.ints import Ints, as_numpy
 from prefixkv.core.cache.allocator import HOLD, PUBLISHED
+from prefixkv.core.cache.groups import first_column
 from prefixkv.core.cache.node import Node
 from prefixkv.core.cache.table import HOLE
 from prefixkv.core.parts import Parts
@@ -122,7 +123,7 @@ def _check_state(parts: Parts, state: SequenceState) -> None:
     _require(all(map(parts.tree.allocator.may_write, spare)), "a block that a sequence keeps for later is shared")
     may_run = not (state.is_closed or state.is_receiving or state in parts.lifecycle.lost)
     for group, kind in enumerate(table.groups.kinds if may_run else ()):
-        first = kind.first_position(num_computed) // size
+        first = first_column(kind, num_computed, size)
         _require(HOLE not in table.group(group, first), "a sequence lacks a block that it reads")
     for node in state.last_node.path_after(0) if state.last_node else ():
         end, own = node.end_column * size, table.columns(node.start_column, node.end_column)
