@@ -25,7 +25,7 @@ MYPYC_MODULES = {
     "open_steps placement planner preemption request rows scheduler state working_states",
     "outside": "fetching",
 }
-CYTHON_MODULES = ["arrays/loops.py", "arrays/step_loops.py"]
+CYTHON_MODULES = ["arrays/loops.py", "arrays/step_loops.py", "arrays/table_loops.py"]
 CYTHON_DIRECTIVES = {
     "annotation_typing": False,  # The annotations are for mypy. The C types are in the .pxd files.
     "infer_types": True,

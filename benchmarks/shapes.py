@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.drivers import POOL_TOKENS, PrefixKV
 from benchmarks.timing import ratio, summary, take_turns
 from benchmarks.workloads import filled, random_tokens, time_decode, time_each, trace_prompts
-from prefixkv import Adapter, Media
+from prefixkv import COMPILED, Adapter, Media
 
 ROUNDS = 9
 HYBRID = {"windows": (None, 1024, 1024, 1024)}
@@ -154,6 +154,7 @@ def main():
     parser.add_argument("trace", nargs="?", help="a Mooncake trace, such as conversation_trace.jsonl")
     parser.add_argument("--soak", type=int, metavar="REQUESTS", help="run only a soak of so many requests")
     arguments = parser.parse_args()
+    print("Compiled" if COMPILED else "Uncompiled")
     if arguments.soak:
         soak(arguments.soak)
         return

@@ -24,6 +24,7 @@ from prefixkv.core.arrays import loops
 from prefixkv.core.cache import tree
 from tests.core.helpers import hit, ids, make, press, run, start, warm
 from tests.core.machine.decisions import SEEDS, decisions
+from tests.core.machine.long_run import loops_up_to
 
 ROOT = Path(__file__).parents[2]
 PROMPT = Prompt([1, 2, 3], adapter=Adapter("a", 1), media=[Media(1, 1, "m")], salt="s")
@@ -57,10 +58,7 @@ def test_both_builds_make_the_same_decisions():
 
 def test_the_loops_and_numpy_make_the_same_decisions():
     def decide(few):
-        with (
-            patch.multiple(loops, _FEW_BLOCKS=few, _FEW_ITEMS=few, _FEW_ROWS=few),
-            patch("prefixkv.core.arrays.step_loops._FEW_ROWS", few),
-        ):
+        with loops_up_to(few):
             return [decisions(seed) for seed in SEEDS[:24] if seed % 3]  # The others set these limits themselves.
 
     assert decide(0) == decide(sys.maxsize)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from prefixkv import COMPILED
+from prefixkv.core.arrays import loops, step_loops, table_loops
 from tests.core.machine.world import ACTIONS, World
 
 
@@ -23,13 +24,20 @@ def short_distances():
 
 
 @contextmanager
+def loops_up_to(size):
+    """Have numpy stand in for every loop whose input is larger."""
+    with ExitStack() as stack:
+        for module in (loops, step_loops, table_loops):
+            stack.enter_context(patch.multiple(module, **{name: size for name in vars(module) if "_FEW_" in name}))
+        yield
+
+
+@contextmanager
 def large_scale_paths():
     """Send small cases down the code paths that are otherwise taken only by large ones."""
-    limits = {f"arrays.loops._FEW_{name}": value for name, value in [("BLOCKS", 0), ("ROWS", 0), ("ITEMS", 1)]}
-    limits |= {"arrays.step_loops._FEW_ROWS": 1}
-    limits |= {"scheduling.dense_tables._COPY_BYTES": 0, "scheduling.dense_tables._EXACT_WIDTH": 2}
+    limits = {"scheduling.dense_tables._COPY_BYTES": 0, "scheduling.dense_tables._EXACT_WIDTH": 2}
     limits |= {"eviction.passed._FEW_UNCHECKED": 0, "scheduling.layout._FEW_ENTRIES": 0}
-    with ExitStack() as stack:
+    with loops_up_to(0), ExitStack() as stack:
         for name, value in limits.items():
             stack.enter_context(patch(f"prefixkv.core.{name}", value))
         yield

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.arrays.ints import Ints, as_numpy
-from prefixkv.core.arrays.loops import take_out, without
+from prefixkv.core.arrays.loops import without
+from prefixkv.core.arrays.table_loops import take_out
 from prefixkv.core.cache.groups import Groups, first_column
 
 HOLE: Final = -1

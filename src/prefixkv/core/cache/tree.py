@@ -14,7 +14,8 @@ from operator import attrgetter
 import numpy as np
 
 from prefixkv.core.arrays.ints import NO_IDS, Ints, as_ints, as_numpy
-from prefixkv.core.arrays.loops import find_with_count, take_out_at, without
+from prefixkv.core.arrays.loops import without
+from prefixkv.core.arrays.table_loops import find_with_count, take_out_at
 from prefixkv.core.cache.allocator import PUBLISHED, Allocator
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.listener import CacheListener

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefixkv.core.arrays.ints import INT32, NO_IDS, Ints
-from prefixkv.core.arrays.loops import copy_rows, copy_table, patch_rows
+from prefixkv.core.arrays.table_loops import copy_rows, copy_table, patch_rows
 from prefixkv.core.cache.groups import Groups
 from prefixkv.core.cache.table import BlockTable, Change
 from prefixkv.core.scheduling.batch import Batch
