@@ -108,7 +108,7 @@ def _divergence(tree: RadixTree, node: Node | None, column: int, content: Conten
 
 
 def _likely_children(tree: RadixTree, node: Node, content: Content) -> list[Node]:
-    """Of many children, list those that agree longest with `content`, and those with its tokens but other media."""
+    """Of many children, list those that agree longest with `content`, and a few that part from it at media."""
     if len(node.children) <= 2 * _NUM_NEAREST:
         return list(node.children.values())
     start, end = node.end_position, node.end_position + tree.groups.block_size

@@ -179,7 +179,7 @@ class Step:
         if not self._lifecycle.commit(self._open_step):
             self._check_open("commit")
             raise StateError("steps commit in plan order: commit or abort the earlier open step first")
-        self._committed = True
+        self._committed = True  # Faster to read than the status, which is a field of compiled code.
 
     def abort(self) -> None:
         """Return the step's tokens to pending, and drop what `append` added. Later open steps are aborted too.

@@ -3,7 +3,7 @@
 import pytest
 
 from prefixkv import BlockManager, InvalidTypeError, InvalidValueError, Recurrent
-from tests.core.helpers import hit, ids, run, start, warm
+from tests.core.helpers import hit, ids, press, run, start, warm
 from tests.core.hybrid_host import CHECKPOINT, Host, text
 
 MODELS = {
@@ -214,6 +214,17 @@ def test_a_lease_keeps_the_point_at_its_end(model, eviction):
         return host.hit(text(1, 640) + text(3, 20))
 
     assert (hit_after_pressure(False), hit_after_pressure(True)) == (0, 640)
+
+
+@pytest.mark.parametrize("priority", [1, 3])
+def test_each_of_two_leases_whose_common_start_was_evicted_gets_its_point(priority):
+    manager = BlockManager(64, 4, recurrent=Recurrent(1), max_running=2)
+    head, leased = ids(1, 4), ids(1, 24)
+    manager.retain(leased, priority=priority), manager.retain(head + ids(201, 220), priority=2)
+    warm(manager, [*head, 9])
+    press(manager, 64)
+    assert warm(manager, leased + ids(301, 340)) == 0
+    assert hit(manager, leased + ids(401, 440)) == 24
 
 
 def serve_other_chats(host, count, first=200):

@@ -290,3 +290,13 @@ def test_a_steady_batch_with_drafts_is_not_truncated_or_decided_on_one_by_one():
     assert [len(seq) for seq in batch] == [1 + number + 1 + 8 * (1 + number % 4) + 3 for number in range(12)]
     for seq in batch:
         seq.close()
+
+
+def test_accept_gives_back_the_column_of_a_look_ahead_that_has_ended():
+    manager = make()
+    with manager.open([0, 1]) as seq:
+        with manager.plan([seq], lookahead=4) as step:
+            step.accept([0], [2], [[3]])
+        with manager.plan([seq]) as step:
+            step.accept([0], [3])
+        assert (len(seq), seq.num_blocks) == (4, 1)

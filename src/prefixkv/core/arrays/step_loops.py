@@ -137,7 +137,7 @@ def append_to_each(rows: Any, row_numbers: Longs, tokens: list[Ints], ids: Ints)
     return before
 
 
-# Drafts. Each of these takes the sequences whose rows say all that it needs, and lists the others.
+# Drafts. Each of these takes the sequences whose rows say all that it needs, and lists the others. None uses numpy.
 
 
 def find_accepted_lengths(rows: Any, row_numbers: Longs, counts: Ints) -> tuple[Longs, list[int]]:
@@ -183,6 +183,7 @@ def drop_drafts(
 
 
 def clip_to_planned(rows: Any, row_numbers: Longs, ends: Longs) -> None:
+    """Take the dropped drafts out of a step's `ends`, or its commit would count them as computed."""
     row_of, end_of, num_planned = views.int64s(row_numbers), views.int64s(ends), views.int64s(rows.num_planned)
     for at in range(len(row_of)):
         if num_planned[row_of[at]] < end_of[at]:

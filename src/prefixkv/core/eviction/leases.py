@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice
 from operator import attrgetter
 
@@ -224,7 +224,7 @@ class Leases(CacheListener):
         ends = [each.end_column for each in path if each in self.by_last_node and each.end_column <= column]
         if column == node.end_column:
             uncached = self.by_last_node.get(node, {}).get(content.key(column * size, (column + 1) * size), ())
-            for leased in (lease._content for lease in islice(uncached, _MAX_COMPARED)):
+            for leased in (lease._content for lease in islice(self._with_followers(uncached), _MAX_COMPARED)):
                 if leased.agrees_until(content, end := leased.boundary_before(leased.num_tokens, size)) == end:
                     ends.append(end // size)
         return ends
@@ -237,6 +237,11 @@ class Leases(CacheListener):
                 return self._ranked[last][:]
             del self._candidates[0]
         return []
+
+    def _with_followers(self, leases: Iterable[Lease]) -> Iterator[Lease]:
+        for lease in leases:
+            yield lease
+            yield from self._with_followers(self._followers.get(lease, ()))
 
     def _wake_followers(self, leader: Lease) -> None:
         """Have each lock for itself again."""

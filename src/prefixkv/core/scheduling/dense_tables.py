@@ -23,7 +23,7 @@ _COPY_BYTES = 2**18  # A step gets its own copy of an array up to this size. A l
 _EXACT_WIDTH = 256  # Wider arrays grow in strides, because each new width moves every row.
 _STRIDE: Final = 64
 _MAX_BUFFERS: Final = 16  # Pipeline stages need one each, and another while a step still uses that.
-_MAX_UNSEEN: Final = 4096
+_MAX_UNSEEN: Final = 4096  # A buffer that is so many changes behind is dropped.
 _MAX_WASTE: Final = 16  # How many times as large as its array a buffer may be.
 
 

@@ -61,7 +61,7 @@ class Lifecycle:
         if self.abandoned or self.abandoned_steps or self.builder is not None:
             self.abort_abandoned()
             self.close_abandoned()
-        if lookahead > self.lookahead:
+        if lookahead != self.lookahead:
             np.asarray(self.holders.rows.writable_end).fill(-1)
         self.lookahead = lookahead
 

@@ -84,7 +84,7 @@ class Plan(Grants):
             self.waiting = sorted(self.waiting + receivers)
 
     def _prepare(self, caps: list[int] | None) -> list[int]:
-        """Return the list indices of those who wait for another engine's KV."""
+        """Mark who holds blocks without having a token, and return those who wait for another engine's KV."""
         lifecycle, starts, ends = self._lifecycle, self.starts, self.ends
         if caps is not None and 0 in caps:
             self._stop -= int((np.array(caps) == 0)[::-1].argmin())
@@ -110,7 +110,7 @@ class Plan(Grants):
         return at
 
     def _decodes_into_new_column(self, at: int, state: SequenceState, cap: int) -> bool:
-        """Do what `_decide` would, if it only decodes. One sequence in every `block_size` does, so this is short."""
+        """A short cut for the one decode in every `block_size`. Like any other decode, it claims no column."""
         num_new, start = state.count_blocks_to_decode(self._lookahead), self.starts[at]
         if not 0 <= num_new <= self._available or len(state.tokens) - start > cap:
             return False

@@ -13,7 +13,7 @@ _NUM_FIELDS = 13
 class Rows:
     """Each field is the memoryview of a numpy array, which is its `obj`.
 
-    In an unused row, `num_planned` and `num_computed` are 0, and all that can be -1 is.
+    A new sequence finds 0 in `num_planned` and `num_computed`, and -1 in `writable_end`, `index` and the drafts.
     """
 
     length: memoryview
