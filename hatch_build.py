@@ -46,10 +46,11 @@ class CompileCore(BuildHookInterface):
         shutil.copytree(Path(self.root, "src/prefixkv"), scratch / "prefixkv")
         result = subprocess.run([sys.executable, __file__], cwd=scratch, stderr=subprocess.PIPE, errors="replace")
         if result.returncode:
-            cause = result.stderr.strip().rpartition("\n")[2] or "see the build's log"
             if wanted == "1":
                 raise RuntimeError(f"prefixkv did not compile:\n{result.stderr}")
-            self.warn(f"prefixkv did not compile, so it is installed as plain Python, which is slower: {cause}")
+            print(result.stderr, file=sys.stderr)
+            cause = next((line for line in result.stderr.splitlines() if "error:" in line.lower()), "see `pip -v`")
+            self.warn(f"prefixkv did not compile, so it is installed as plain Python, which is slower: {cause[:200]}")
             return
         for binary in (scratch / "prefixkv").rglob("*"):
             if binary.suffix in (".so", ".pyd"):
@@ -75,11 +76,15 @@ def compile_in_place():
     options = ["--config-file=", "--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
     extensions = mypycify(options + paths, opt_level="2", debug_level="0", group_name="prefixkv.core._inner")
     loops = cythonize([str(CORE / path) for path in CYTHON_MODULES], compiler_directives=CYTHON_DIRECTIVES, quiet=True)
+    # mypyc makes warnings fatal, and a new compiler brings new ones.
+    flags = [] if os.name == "nt" else ["-g0", "-w", "-Wno-error"]
+    if sys.platform == "linux":  # Calls within a binary, and into Python, then take no detour.
+        flags += ["-fvisibility=hidden", "-fno-plt"]
     for extension in loops:
         extension.include_dirs.append(numpy.get_include())
-        extension.extra_compile_args += [] if os.name == "nt" else ["-O3", "-g0", "-w"]
-    for extension in extensions + loops:  # Calls within a binary, and into Python, then take no detour.
-        extension.extra_compile_args += ["-fvisibility=hidden", "-fno-plt"] if sys.platform == "linux" else []
+        extension.extra_compile_args = [] if os.name == "nt" else ["-O3"]
+    for extension in extensions + loops:
+        extension.extra_compile_args = extension.extra_compile_args + flags  # mypyc's share one list.
     arguments = ["--quiet", "build_ext", "--inplace", f"--parallel={os.cpu_count() or 1}"]
     setup(name="prefixkv", packages=[], ext_modules=extensions + loops, script_args=arguments)
 

@@ -19,7 +19,18 @@ import numpy as np
 import pytest
 
 import prefixkv
-from prefixkv import COMPILED, Adapter, BlockManager, EvictionPolicy, GroupKind, Media, Prompt, StateError, Step
+from prefixkv import (
+    COMPILED,
+    Adapter,
+    BlockManager,
+    EvictionPolicy,
+    GroupKind,
+    InvalidTypeError,
+    Media,
+    Prompt,
+    StateError,
+    Step,
+)
 from prefixkv.core.arrays import loops
 from prefixkv.core.cache import tree
 from tests.core.helpers import hit, ids, make, press, run, start, warm
@@ -65,12 +76,17 @@ def test_the_loops_and_numpy_make_the_same_decisions():
 
 
 @pytest.mark.compiled
-def test_without_a_compiler_the_wheel_is_plain_python_and_the_build_says_so(tmp_path):
+@pytest.mark.parametrize(("script", "cause"), [("", "No such file"), ("echo 'fatal error: Python.h' >&2", "Python.h")])
+def test_without_a_compiler_or_headers_the_wheel_is_plain_python_and_the_build_says_why(tmp_path, script, cause):
+    compiler = tmp_path / "cc"
+    if script:
+        compiler.write_text(f"#!/bin/sh\n{script}\nexit 1\n")
+        compiler.chmod(0o755)
     command = [sys.executable, "-m", "pip", "wheel", "--verbose", "--no-deps", "--wheel-dir", tmp_path, ROOT]
-    environment = {**os.environ, "CC": "no-such-compiler", "PREFIXKV_COMPILE": ""}
+    environment = {**os.environ, "CC": str(compiler), "PREFIXKV_COMPILE": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, start_new_session=True)
-    output = done.stdout + done.stderr
-    assert not done.returncode and "installed as plain Python" in output and "no-such-compiler" in output
+    [warning] = [line for line in (done.stdout + done.stderr).splitlines() if "installed as plain Python" in line]
+    assert not done.returncode and cause in warning
     [wheel] = tmp_path.glob("prefixkv-*-py3-none-any.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert "prefixkv/core/cache/tree.py" in names and not [name for name in names if name.endswith(".so")]
@@ -130,6 +146,7 @@ def test_a_policy_of_the_hosts_own_is_pickled_and_obeyed(caplog):
     warm(manager, ids(1, 9)), warm(manager, ids(11, 19)), press(manager, 4)
     assert [manager.probe(each).num_cached for each in (ids(1, 9), ids(11, 19))] == [8, 0]
     assert len(set(policy.names)) == 4 and policy.runs[0].note == {"offset": 0, "is_leaf": True} and not caplog.records
+    assert weakref.ref(policy.runs[0])() is policy.runs[0]
     with pytest.raises(StateError, match="belongs to its manager"):
         pickle.dumps(policy.runs[0])
 
@@ -138,11 +155,23 @@ def test_a_policy_of_the_hosts_own_is_pickled_and_obeyed(caplog):
 class NumpyWindow(GroupKind):
     name, key_field = "numpy", 6
 
+    def __eq__(self, other):
+        return np.bool_(type(other) is type(self))
+
     def first_position(self, query):
         return np.maximum(query - 5, 0)
 
     def first_query_from(self, position):
         return np.int64(position + 5)
+
+
+def test_a_kind_that_lists_its_peaks_in_no_range_is_refused_at_once():
+    class Listing(NumpyWindow):
+        def peak_queries(self, length):
+            return []
+
+    with pytest.raises(InvalidTypeError, match="peak_queries"):
+        make(groups=[Listing()])
 
 
 def test_numbers_that_are_not_pythons_own_are_taken():
@@ -165,5 +194,9 @@ def test_a_layout_whose_arrays_the_host_replaced_gives_its_slots_or_an_error():
     strided = np.repeat(layout.positions, 2).astype(np.int32)[::2]
     own = replace(layout, positions=strided, query_start=layout.query_start.astype(np.int64))
     assert own.slots().tolist() == layout.slots().tolist()
+    tree_positions = np.array([3, 0, 1, 1, 4, 4, 5])
+    assert replace(layout, positions=tree_positions).slots().tolist() == layout.slots()[[0, 1, 2, 2, 5, 5, 6]].tolist()
+    with pytest.raises(ValueError, match="broadcast"):
+        replace(layout, positions=np.append(layout.positions, 0)).slots()
     with pytest.raises(IndexError):
         replace(layout, positions=layout.positions + 100).slots()

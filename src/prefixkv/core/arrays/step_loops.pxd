@@ -17,6 +17,9 @@ cpdef lay_out(rows, row_numbers, list tokens, starts, ends)
 
 cpdef find_slots(tables, Size group, positions, query_start, Long size)
 
+@cython.locals(at=Size)
+cdef bint _are_consecutive(positions, query_start, Size count) except -1
+
 cpdef mark_computed(rows, row_numbers, ends)
 
 cpdef append_to_each(rows, row_numbers, list tokens, ids)

@@ -92,6 +92,8 @@ def find_slots(tables: Any, group: int, positions: Any, query_start: Any, size: 
     if dense.ndim != 3:
         raise IndexError("the block tables must be [groups, sequences, width]")
     count, width = dense.shape[1], dense.shape[2]
+    if count > 1 and not _are_consecutive(positions, query_start, count):
+        return vectorized.find_slots(dense[group], positions, query_start, size)
     block_of, position_of, bound_of = views.flat_int32s(dense), views.int64s(positions), views.int32s(query_start)
     slot_of, at = views.int64s(slots), 0
     for row in range(count):
@@ -106,6 +108,16 @@ def find_slots(tables: Any, group: int, positions: Any, query_start: Any, size: 
             views.count_up(slot_of, at, first, num_slots)
             at, column, offset = at + num_slots, column + 1, 0
     return slots
+
+
+def _are_consecutive(positions: Any, query_start: Any, count: int) -> bool:
+    """Whether `positions` are those of `count` sequences and no more, and rise by one within each."""
+    position_of, bound_of = views.int64s(positions), views.int32s(query_start)
+    for row in range(count):
+        for at in range(bound_of[row] + 1, bound_of[row + 1]):
+            if position_of[at] != position_of[at - 1] + 1:
+                return False
+    return bool(bound_of[count] == len(position_of))
 
 
 def mark_computed(rows: Any, row_numbers: Longs, ends: Longs) -> list[int]:

@@ -31,8 +31,11 @@ class Groups:
         self.count = len(kinds)
         self.local = [(group, kind) for group, kind in enumerate(kinds) if kind.first_position(NEVER)]
         self.full = [group for group, kind in enumerate(kinds) if not kind.first_position(NEVER)]
-        self._distinct_local = [kind for group, kind in self.local if kinds.index(kind) == group]
-        self.local_by_kind = [(k, [group for group, kind in self.local if kind == k]) for k in self._distinct_local]
+        by_first: dict[int, list[int]] = {}
+        for group, kind in self.local:
+            by_first.setdefault(kinds.index(kind), []).append(group)  # Compiled, `==` would refuse numpy's bool.
+        self.local_by_kind = [(kinds[first], groups) for first, groups in by_first.items()]
+        self._distinct_local = [kinds[first] for first in by_first]
         self.recurrent = recurrent
         self.checkpoint_blocks = recurrent.blocks if recurrent else 0
         self.needs_points = bool(self.local or recurrent)  # Whether a hit can end only at a resume point.

@@ -38,7 +38,7 @@ class GroupKind(ABC):
         return bisect_left(range(NEVER), position, key=self.first_position)
 
     def peak_queries(self, length: int) -> range:
-        """List at least the queries below `length` that read more positions than the next. Override it to save time."""
+        """Span at least the queries below `length` that read more positions than the next. Override it to save time."""
         return range(length)
 
 
@@ -151,6 +151,7 @@ def read_kinds(groups: Iterable[GroupKind] | None, windows: Iterable[int | None]
 
 def _check_own_kind(kind: GroupKind) -> None:
     check_type(f"the name of {kind}", getattr(kind, "name", None), str)
+    check_type(f"peak_queries of {kind}", kind.peak_queries(1), range)
     with suppress(TypeError, ValueError):
         firsts = np.asarray(kind.first_position(queries := np.arange(2**16)))
         if firsts.dtype.kind == "i" and (np.diff(firsts, prepend=0) >= 0).all() and (firsts <= queries).all():
