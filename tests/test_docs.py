@@ -28,6 +28,7 @@ def test_the_snippets_of_a_page_run_in_order(blocks, tmp_path, monkeypatch):
         exec(re.sub(r"127\.0\.0\.1:\d+", "127.0.0.1:*", block), namespace)  # Any free port will do.
 
 
+@pytest.mark.uncompiled
 def test_a_request_takes_the_path_that_the_architecture_describes():
     section = (ROOT / "docs" / "architecture.md").read_text().split("## The path of a request")[1].split("\n## ")[0]
     example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]

@@ -35,6 +35,18 @@ def test_only_blocks_that_arrive_are_hit(arrived, hit):
         assert (run(manager, seq).ready, seq.num_cached) == ([seq], hit)
 
 
+def test_a_load_of_blocks_that_were_computed_meanwhile_gives_its_own_back():
+    manager, queue = attached()
+    with manager.open(ids(1, 13)) as seq:
+        run(manager, seq)
+        queue.finish(queue.take()[0].id, [True] * 3)
+        run(manager, seq)
+        [load] = queue.take()
+        warm(manager, ids(1, 9), max_cached=0)
+        queue.finish(load.id, [True] * 3)
+        assert (manager.stats().merged_blocks, run(manager, seq).ready, seq.num_cached) == (2, [seq], 12)
+
+
 def test_a_block_being_saved_is_not_handed_out():
     manager, queue = attached(4)
     warm(manager, ids(1, 13), max_cached=0)

@@ -34,7 +34,7 @@ class Holders:
         counters: Counters,
         use_cache: bool,
         stable_ids: bool,
-        defer_release: Callable[[Any, Ints], bool],
+        defer_release: Callable[[BlockHolder, Ints], bool],
     ) -> None:
         self.tree, self.queue, self.counters = tree, queue, counters
         self.points = points  # `None` if a hit can end at any block.

@@ -171,10 +171,11 @@ class OpenSteps:
         is_appended_to = any(state in step.lengths_before_append() for step in self.steps)
         return is_appended_to or len(self.with_predecessors(state)) > 1
 
-    def defer(self, state: SequenceState, blocks: Ints | None) -> bool:
-        """Put a release off until the steps that `state` is in have ended. Return whether there are any."""
-        if steps := self.steps and self.containing(state):
-            self.deferred.append(Deferred(steps, state, blocks))
+    def defer(self, holder: BlockHolder, blocks: Ints | None) -> bool:
+        """Put a release off until the steps that `holder` is in have ended. Return whether there are any."""
+        if steps := self.steps and self.containing(holder):
+            assert isinstance(holder, SequenceState)
+            self.deferred.append(Deferred(steps, holder, blocks))
         return bool(steps)
 
     def with_predecessors(self, state: SequenceState) -> list[SequenceState]:
