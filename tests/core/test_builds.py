@@ -146,7 +146,6 @@ def test_a_policy_of_the_hosts_own_is_pickled_and_obeyed(caplog):
     warm(manager, ids(1, 9)), warm(manager, ids(11, 19)), press(manager, 4)
     assert [manager.probe(each).num_cached for each in (ids(1, 9), ids(11, 19))] == [8, 0]
     assert len(set(policy.names)) == 4 and policy.runs[0].note == {"offset": 0, "is_leaf": True} and not caplog.records
-    assert weakref.ref(policy.runs[0])() is policy.runs[0]
     with pytest.raises(StateError, match="belongs to its manager"):
         pickle.dumps(policy.runs[0])
 

@@ -53,8 +53,8 @@ class Node(Content):
     """
 
     __slots__ = (
-        "child_key", "children", "end_column", "hashes", "is_evictable", "last_used", "lock_count", "note", "parent",
-        "points", "replaced_by", "sorted_child_keys", "start_column", "table",
+        "child_key", "children", "end_column", "hashes", "is_evictable", "last_used", "lock_count", "newer", "note",
+        "older", "parent", "points", "replaced_by", "sorted_child_keys", "start_column", "table",
     )  # fmt: skip
 
     def __init__(self, scope: Scope, tokens: Ints, spans: Spans, table: BlockTable, start: int, end: int) -> None:
@@ -74,6 +74,8 @@ class Node(Content):
         self.points: tuple[ResumePoint, ...] = ()  # By column.
         self.replaced_by: Node | None = None  # Set when it leaves the tree.
         self.last_used = 0
+        self.older: Node | None = None  # Its neighbours in the queue of `LRU`.
+        self.newer: Node | None = None
         self.hashes: list[int] | None = None  # Kept only while events are recorded.
         self.note: Any = None
 

@@ -36,6 +36,7 @@ class _Guarded(EvictionPolicy):
     def __init__(self, policy: EvictionPolicy) -> None:
         self._policy: EvictionPolicy | None = policy
         self._fallback = LRU()
+        self._runs: set[CachedRun] = set()
 
     def start(self, capacity: int, block_size: int) -> None:
         self._call("start", capacity, block_size)
@@ -44,10 +45,12 @@ class _Guarded(EvictionPolicy):
         self._call("admit", request)
 
     def add(self, run: CachedRun, request: ServedRequest | None) -> None:
+        self._runs.add(run)
         self._fallback.add(run, request)
         self._call("add", run, request)
 
     def remove(self, run: CachedRun) -> None:
+        self._runs.remove(run)
         self._fallback.remove(run)
         self._call("remove", run)
 
@@ -60,7 +63,7 @@ class _Guarded(EvictionPolicy):
             return None
         try:
             result = getattr(self._policy, method)(*args)
-            if method == "victim" and result not in self._fallback:
+            if method == "victim" and result not in self._runs:
                 raise InvalidValueError(f"victim() returned {result!r}, which cannot be evicted")
         except Exception:
             _log.exception("eviction policy %r failed; evicting by LRU from now on", self._policy)

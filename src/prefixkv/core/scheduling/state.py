@@ -24,8 +24,9 @@ from prefixkv.core.values.content import Content, outside_atomic, spans_within
 
 class SequenceState(BlockHolder):
     __slots__ = (
-        "_other_drafts", "computed_at_close", "has_unknown_drafts", "hit_length", "is_closed", "is_victim",
-        "max_received", "may_have_drafts", "num_to_receive", "placement", "row", "rows", "unknown_positions",
+        "__weakref__", "_other_drafts", "computed_at_close", "has_unknown_drafts", "hit_length", "is_closed",
+        "is_victim", "max_received", "may_have_drafts", "num_to_receive", "placement", "row", "rows",
+        "unknown_positions",
     )  # fmt: skip
 
     def __init__(self, holders: Holders, content: Content, request: RequestInfo, publishes: bool) -> None:

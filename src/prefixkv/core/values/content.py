@@ -116,7 +116,7 @@ class Content:
     further than they are asked to, and a node of the tree has one token more than it has positions.
     """
 
-    __slots__ = ("__weakref__", "offset", "scope", "spans", "tokens")
+    __slots__ = ("offset", "scope", "spans", "tokens")
 
     def __init__(self, scope: Scope, tokens: Ints, spans: Spans, offset: int = 0) -> None:
         self.scope = scope
