@@ -1,4 +1,4 @@
-"""The scheduling loop in a pool too small for its requests, and the cost of a long queue.
+"""The scheduling loop in a pool too small for its requests.
 
 python -m benchmarks.load
 
