@@ -77,7 +77,7 @@ def compile_in_place():
     extensions = mypycify(options + paths, opt_level="2", debug_level="0", group_name="prefixkv.core._inner")
     loops = cythonize([str(CORE / path) for path in CYTHON_MODULES], compiler_directives=CYTHON_DIRECTIVES, quiet=True)
     # mypyc makes warnings fatal, and a new compiler brings new ones.
-    flags = [] if os.name == "nt" else ["-g0", "-w", "-Wno-error"]
+    flags = [] if os.name == "nt" else ["-g0", "-w"]
     if sys.platform == "linux":  # Calls within a binary, and into Python, then take no detour.
         flags += ["-fvisibility=hidden", "-fno-plt"]
     for extension in loops:
