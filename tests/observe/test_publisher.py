@@ -212,6 +212,26 @@ def test_the_default_is_loopback():
         assert [call.args[1:] for call in attach.call_args_list] == [("tcp://127.0.0.1:5557", False)]
 
 
+def test_close_returns_though_subscribers_leave_at_that_moment(new_socket):
+    for _ in range(100):
+        with patch("prefixkv.observe._sender._LINGER_MS", 20):
+            publisher = EventPublisher(manager := make(), ANY_PORT)
+            subscribers = [new_socket(zmq.SUB) for _ in range(12)]
+            for each in subscribers:
+                each.subscribe(b"")
+                each.connect(publisher.endpoint)
+            while not all(each.poll(0) for each in subscribers):
+                publisher.publish()
+                time.sleep(0.001)
+            warm(manager, ids(1, 9))
+            for each in subscribers:
+                each.close(linger=0)
+            closer = threading.Thread(target=publisher.close, daemon=True)
+            closer.start()
+            closer.join(PATIENCE)
+        assert not closer.is_alive()
+
+
 def test_misuse():
     manager = make()
     with EventPublisher(manager, ANY_PORT) as publisher:

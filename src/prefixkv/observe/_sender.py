@@ -34,6 +34,8 @@ class Sender:
         self._next = format.first_number
         self._last_reset = -1  # The number of the last batch that a consumer can start from, knowing nothing.
         self._context: Any = zmq.Context()
+        # A connection takes this from the time of the bind. Without it, one that drops during `close` waits for ever.
+        self._context.setsockopt(zmq.LINGER, _LINGER_MS)
         self._pub = self._context.socket(zmq.XPUB)  # A PUB that also hears of subscriptions.
         self._pub.setsockopt(zmq.XPUB_VERBOSE, 1)
         self._router = self._context.socket(zmq.ROUTER)
@@ -81,7 +83,7 @@ class Sender:
                 if self._router in ready:
                     self._replay(self._router.recv_multipart())
         finally:
-            self._context.destroy(linger=_LINGER_MS)
+            self._context.destroy()
             self._bell.close()
             self._ear.close()
 
